@@ -1,0 +1,75 @@
+"""Where the logical bytes of an ordinary tensor lie in memory, and whether they may be read there."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_det.fingerprint.definition import digest_header
+
+# Matched exactly: any other subclass may keep its values somewhere other than its own storage.
+ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+
+
+class Layout(NamedTuple):
+    header: int
+    nbytes: int
+    span: int  # Bytes from the first element's start to the last one's end.
+    run: int  # Bytes that are adjacent both in memory and in logical order.
+    steps: tuple[tuple[int, int], ...]  # (count, stride in bytes) of the runs, innermost first; none if contiguous.
+    itemsize: int
+    is_complex: bool
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def readable_layout(tensor: Tensor) -> Layout | None:
+    """Return the layout if the tensor's values are exactly the bytes found from ``data_ptr()``, and there are some."""
+    if type(tensor) not in ORDINARY_TYPES:
+        return None
+    try:
+        available = tensor.untyped_storage().nbytes()
+        layout = _layout(tensor.dtype, tensor.shape, tensor.stride())
+        if layout is None or tensor.is_neg() or (layout.is_complex and tensor.is_conj()) or not tensor.data_ptr():
+            return None
+    except RuntimeError:
+        # Sparse, nested and transformed tensors. Asking each tensor whether it is one would cost more.
+        return None
+    return layout if tensor.storage_offset() * layout.itemsize + layout.span <= available else None
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Return whether the storage was shrunk under a strided tensor, as FSDP does to parameters it is not using."""
+    layout = _layout(tensor.dtype, tensor.shape, tensor.stride())
+    if layout is None:
+        return False
+    return tensor.storage_offset() * layout.itemsize + layout.span > tensor.untyped_storage().nbytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout | None:
+    if dtype in _QUANTIZED or 0 in shape:
+        return None
+    itemsize = dtype.itemsize
+    merged = [(itemsize, 1)]
+    for count, stride in zip(reversed(shape), reversed(strides), strict=True):
+        inner_count, inner_stride = merged[-1]
+        if stride * itemsize == inner_count * inner_stride:
+            merged[-1] = (inner_count * count, inner_stride)
+        elif count > 1:
+            merged.append((count, stride * itemsize))
+    return Layout(
+        header=digest_header(dtype_name(dtype), shape),
+        nbytes=math.prod(shape) * itemsize,
+        span=1 + sum((count - 1) * stride for count, stride in merged),
+        run=merged[0][0],
+        steps=tuple(merged[1:]),
+        itemsize=itemsize,
+        is_complex=dtype.is_complex,
+    )
