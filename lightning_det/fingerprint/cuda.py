@@ -1,22 +1,16 @@
 """Launching the kernel over a list of CUDA tensors, and fetching the digests, without waiting for the device."""
 
-import functools
-import itertools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_det.fingerprint.definition import CHUNK_BYTES, MASK
 from lightning_det.fingerprint.layout import ORDINARY_TYPES, Layout, readable_layout
 from lightning_det.fingerprint.notices import warn_once
-
-VECTOR_BYTES = 16
+from lightning_det.fingerprint.table import SUMS_AT, Launch, Table, build_table
 
 # All that a table depends on. The address comes first, as it changes most often, and a freed storage changes it too.
 _PROPERTIES: tuple[Any, ...] = (
@@ -49,25 +43,6 @@ class Transfer(NamedTuple):
         if not self.done.query():
             self.done.synchronize()
         return self.pinned.tolist()
-
-
-class Launch(NamedTuple):
-    """One run of the kernel, over the tensors that are read in the same way."""
-
-    unit: int
-    divisions: int
-    chunks: int
-    tensors: int
-    first_digest: int
-    first_row: int
-
-
-class Table(NamedTuple):
-    """The kernel's input for one device: each digest's starting value, then a row for each tensor."""
-
-    slots: list[int]
-    words: Tensor
-    launches: list[Launch]
 
 
 def kernel_reads(tensor: Tensor) -> bool:
@@ -120,56 +95,11 @@ class Plan:
                 # A fresh copy resets the sums, and shares nothing with launches in flight on any stream.
                 words = table.words.to(device, non_blocking=True)
                 _run_or_give_up(words, table.launches)
-                pinned = words[: len(table.slots)].to("cpu", non_blocking=True)
+                pinned = words[SUMS_AT : SUMS_AT + len(table.slots)].to("cpu", non_blocking=True)
                 done = torch.cuda.Event()
                 done.record()
             transfers.append(Transfer(table.slots, pinned, done))
         return transfers
-
-
-def build_table(entries: list[tuple[int, int, Layout]]) -> Table:
-    """Lay out tensors, each given as slot, address and layout, in the form that ``kernel.py`` describes."""
-    groups = defaultdict(list)
-    for slot, address, layout in entries:
-        unit, divisions, addressing = _addressing(layout.run, layout.steps, address % VECTOR_BYTES)
-        groups[unit, divisions].append((slot, address, layout, addressing))
-    slots: list[int] = []
-    headers: list[int] = []
-    rows: list[int] = []
-    launches = []
-    for (unit, divisions), group in groups.items():
-        first_digest, first_row, chunks = len(slots), len(entries) + len(rows), 0
-        for slot, address, layout, addressing in group:
-            slots.append(slot)
-            headers.append(layout.header)
-            rows += (chunks, address, layout.nbytes, *addressing)
-            chunks += -(-layout.nbytes // CHUNK_BYTES)
-        launches.append(Launch(unit, divisions, chunks, len(group), first_digest, first_row))
-    return Table(slots, torch.from_numpy(np.array(headers + rows, dtype=np.uint64)), launches)
-
-
-@functools.lru_cache(maxsize=4096)
-def _addressing(run: int, steps: tuple[tuple[int, int], ...], misalignment: int) -> tuple[int, int, tuple[int, ...]]:
-    """Return the bytes to load at a time, the divisions that find a load's address, and the end of the row."""
-    alignment = math.gcd(VECTOR_BYTES, misalignment, run, *(stride for _, stride in steps))
-    unit = VECTOR_BYTES if alignment == VECTOR_BYTES and not steps else min(alignment, 4)
-    dimensions = list(steps) if run == unit and steps else [(run // unit, unit), *steps]
-    words = [dimensions[0][1]]
-    for (count, stride), (_, outer_stride) in itertools.pairwise(dimensions):
-        # Granlund and Montgomery's division by a constant: n // count == (mulhi(n, magic) + n) >> shift.
-        shift = (count - 1).bit_length()
-        magic = (((1 << shift) - count) << 64) // count + 1
-        words += (magic, shift, (outer_stride - count * stride) & MASK)
-    # Rounded up, with divisions that add nothing, so that few variants of the kernel are compiled.
-    spare = (len(dimensions) - 1) % 2
-    return unit, len(dimensions) - 1 + spare, (*words, *(0, 0, 0) * spare)
-
-
-def run_kernel(words: Tensor, launches: list[Launch]) -> None:
-    from lightning_det.fingerprint.kernel import add_chunk_terms
-
-    for unit, divisions, chunks, tensors, first_digest, first_row in launches:
-        add_chunk_terms[(chunks,)](words, first_digest, first_row, tensors, unit, divisions, num_warps=1)
 
 
 def _run_or_give_up(words: Tensor, launches: list[Launch]) -> None:
@@ -177,6 +107,8 @@ def _run_or_give_up(words: Tensor, launches: list[Launch]) -> None:
     try:
         if torch.version.hip:
             raise NotImplementedError("it is written for NVIDIA GPUs")
+        from lightning_det.fingerprint.kernel import run_kernel
+
         run_kernel(words, launches)
     except Exception as error:
         _kernel_failed = True

@@ -22,7 +22,7 @@ _MAX_NAMED_ITEMS = 16
 _MAX_DEPTH = 64
 # An object is walked again wherever it appears, so that sharing does not change a digest. In a densely linked graph
 # that would never end.
-_MAX_REVISITS = 100_000
+_MAX_REVISITS = 20_000
 
 
 @dataclass

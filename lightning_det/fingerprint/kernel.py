@@ -1,0 +1,156 @@
+"""XXH3-64 of each chunk in Triton, one warp a chunk. Importing this module imports Triton.
+
+An XXH3 block is 16 stripes of 8 words. Neighbouring words feed each other's accumulators, so a block is held as two
+16 x 4 tiles, the even and the odd words, which keeps each pair in one thread.
+"""
+
+# Triton reads annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lightning_det.fingerprint import definition, table
+
+_CHUNK_BYTES = tl.constexpr(definition.CHUNK_BYTES)
+_BLOCK_BYTES = tl.constexpr(definition.BLOCK_BYTES)
+_POSITION_STEP = tl.constexpr(definition.POSITION_STEP)
+_MIX_FIRST = tl.constexpr(definition.MIX_FIRST)
+_MIX_SECOND = tl.constexpr(definition.MIX_SECOND)
+_VECTOR_BYTES = tl.constexpr(table.VECTOR_BYTES)
+_SCRAMBLE_KEY_AT = tl.constexpr(table.SCRAMBLE_KEY_AT)
+_LAST_STRIPE_KEY_AT = tl.constexpr(table.LAST_STRIPE_KEY_AT)
+_MERGE_KEY_AT = tl.constexpr(table.MERGE_KEY_AT)
+_ACCUMULATORS_AT = tl.constexpr(table.ACCUMULATORS_AT)
+
+_XXH_PRIME32_1 = tl.constexpr(0x9E3779B1)
+_XXH_PRIME64_1 = tl.constexpr(0x9E3779B185EBCA87)
+_XXH_PRIME_MX1 = tl.constexpr(0x165667919E3779F9)
+
+# Blocks whose loads are in flight together, by the bytes loaded at a time.
+_UNROLL = {16: 4, 4: 1, 2: 1, 1: 1}
+
+
+def run_kernel(words: Tensor, launches: list[table.Launch]) -> None:
+    """Queue the kernels that turn the table's sums into digests."""
+    for unit, divisions, chunks, tensors, first_sum, first_row in launches:
+        _add_chunk_terms[(chunks,)](words, first_sum, first_row, tensors, unit, divisions, _UNROLL[unit], num_warps=1)
+
+
+@triton.jit(do_not_specialize=["first_sum", "first_row", "tensors"])
+def _add_chunk_terms(
+    words, first_sum, first_row, tensors, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr
+):
+    chunk = tl.program_id(0).to(tl.uint64)
+    row_words: tl.constexpr = 4 + 3 * DIVISIONS
+    tensor = _find_tensor(words + first_row, row_words, tensors, chunk)
+    row = words + first_row + tensor * row_words
+    position = chunk - tl.load(row)
+    start = position * _CHUNK_BYTES
+    size = tl.minimum(tl.load(row + 2) - start, _CHUNK_BYTES).to(tl.int32)
+    digest = _xxh3(words, row, start, size, UNIT, DIVISIONS, UNROLL)
+
+    term = digest + position * _POSITION_STEP
+    term = (term ^ (term >> 30)) * _MIX_FIRST
+    term = (term ^ (term >> 27)) * _MIX_SECOND
+    tl.atomic_add(words + first_sum + tensor, term ^ (term >> 31), sem="relaxed")
+
+
+@triton.jit
+def _find_tensor(rows, row_words: tl.constexpr, tensors, chunk):
+    low = 0
+    high = tensors
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(rows + middle * row_words) <= chunk
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def _xxh3(words, row, start, size, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr):
+    """Return XXH3-64 of a tensor's ``size`` logical bytes from ``start``, padded with zeros to whole blocks."""
+    lanes = 2 * tl.arange(0, 4)
+    stripes = tl.arange(0, 16)[:, None]
+    address = tl.load(row + 1)
+    even, odd = _load_pairs(words + _ACCUMULATORS_AT + lanes)
+    even_scramble, odd_scramble = _load_pairs(words + _SCRAMBLE_KEY_AT + lanes)
+    even_key, odd_key = _load_pairs(words + stripes + lanes[None, :])
+
+    last = (size - 1) // _BLOCK_BYTES * _BLOCK_BYTES
+    for first in range(0, last, UNROLL * _BLOCK_BYTES):
+        blocks = ()
+        for index in tl.static_range(UNROLL):
+            blocks += (_load_block(row, address, start, first + index * _BLOCK_BYTES, last, UNIT, DIVISIONS),)
+        for index in tl.static_range(UNROLL):
+            even_sum, odd_sum = _accumulate(blocks[index][0], blocks[index][1], even_key, odd_key)
+            inside = first + index * _BLOCK_BYTES < last
+            even = tl.where(inside, _scramble(even + even_sum, even_scramble), even)
+            odd = tl.where(inside, _scramble(odd + odd_sum, odd_scramble), odd)
+
+    # The last block is not scrambled, and its last stripe has a key of its own.
+    even_key, odd_key = _load_pairs(words + tl.where(stripes == 15, _LAST_STRIPE_KEY_AT, stripes) + lanes[None, :])
+    even_words, odd_words = _load_block(row, address, start, last, size, UNIT, DIVISIONS)
+    even_sum, odd_sum = _accumulate(even_words, odd_words, even_key, odd_key)
+
+    even_merge, odd_merge = _load_pairs(words + _MERGE_KEY_AT + lanes)
+    left = (even + even_sum) ^ even_merge
+    right = (odd + odd_sum) ^ odd_merge
+    digest = (last + _BLOCK_BYTES).to(tl.uint64) * _XXH_PRIME64_1 + tl.sum((left * right) ^ tl.umulhi(left, right))
+    digest = (digest ^ (digest >> 37)) * _XXH_PRIME_MX1
+    return digest ^ (digest >> 32)
+
+
+@triton.jit
+def _load_pairs(pointers):
+    return tl.load(pointers), tl.load(pointers + 1)
+
+
+@triton.jit
+def _accumulate(even, odd, even_key, odd_key):
+    return tl.sum(_multiply_halves(even ^ even_key) + odd, 0), tl.sum(_multiply_halves(odd ^ odd_key) + even, 0)
+
+
+@triton.jit
+def _multiply_halves(word):
+    return word.to(tl.uint32).to(tl.uint64) * (word >> 32)
+
+
+@triton.jit
+def _scramble(accumulator, key):
+    return (accumulator ^ (accumulator >> 47) ^ key) * _XXH_PRIME32_1
+
+
+@triton.jit
+def _load_block(row, address, start, offset, size, UNIT: tl.constexpr, DIVISIONS: tl.constexpr):
+    """Return the even and odd words of the block at ``offset`` in the chunk, with zeros from ``size`` on."""
+    if UNIT == _VECTOR_BYTES:
+        indices = tl.arange(0, 128)
+        pointers = tl.multiple_of((address + start).to(tl.pointer_type(tl.uint64)), 16) + offset // 16 * 2 + indices
+        block = tl.load(pointers, mask=indices < (size - offset) // 16 * 2, other=0)
+        even, odd = tl.split(tl.reshape(block, (16, 4, 2)))
+    else:
+        pairs = offset + 64 * tl.arange(0, 16)[:, None] + 16 * tl.arange(0, 4)[None, :]
+        even = _gather_words(row, address, start, pairs, size, UNIT, DIVISIONS)
+        odd = _gather_words(row, address, start, pairs + 8, size, UNIT, DIVISIONS)
+    return even, odd
+
+
+@triton.jit
+def _gather_words(row, address, start, offsets, size, UNIT: tl.constexpr, DIVISIONS: tl.constexpr):
+    """Assemble words from pieces that may be unaligned or lie apart, which spares a contiguous copy."""
+    piece_type: tl.constexpr = tl.uint32 if UNIT == 4 else tl.uint16 if UNIT == 2 else tl.uint8
+    word = tl.zeros(offsets.shape, tl.uint64)
+    for byte in tl.static_range(0, 8, UNIT):
+        index = (start + (offsets + byte).to(tl.uint64)) // UNIT
+        addresses = address + index * tl.load(row + 3)
+        for division in tl.static_range(DIVISIONS):
+            entry = row + 4 + 3 * division
+            magic = tl.full(offsets.shape, 0, tl.uint64) + tl.load(entry)
+            index = (tl.umulhi(index, magic) + index) >> tl.load(entry + 1)
+            addresses += index * tl.load(entry + 2)
+        piece = tl.load(addresses.to(tl.pointer_type(piece_type)), mask=offsets + byte < size, other=0)
+        word |= piece.to(tl.uint64) << (8 * byte)
+    return word

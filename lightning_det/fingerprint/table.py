@@ -1,0 +1,95 @@
+"""The GPU kernel's only input: a table of 64-bit words that says where a list of tensors lies in memory.
+
+It starts with XXH3's constants. Then each tensor has a sum, which starts as its header and ends as its digest. Then
+each has a row: the number of its first chunk, its address, its length, the stride of its innermost dimension, and three
+words for each further dimension: a division's magic number and shift, and what the quotient adds to the address.
+"""
+
+import functools
+import itertools
+import math
+import struct
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_det.fingerprint.definition import CHUNK_BYTES, MASK
+from lightning_det.fingerprint.layout import Layout
+
+VECTOR_BYTES = 16
+
+_XXH3_SECRET = bytes.fromhex(
+    "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671fcb79e64eccc0e578825ad07dccff7221"
+    "b8084674f743248ee03590e6813a264c3c2852bb91c300cb88d0658b1b532ea371644897a20df94e3819ef46a9deacd8"
+    "a8fa763fe39c343ff9dcbbc7c70b4f1d8a51e04bcdb45931c89f7ec9d9787364eac5ac8334d3ebc3c581a0fffa1363eb"
+    "170ddd51b7f0da49d316552629d4689e2b16be587d47a1fc8ff8b8d17ad031ce45cb3a8f95160428afd7fbcabb4b407e"
+)
+_XXH3_ACCUMULATORS = (
+    *(0xC2B2AE3D, 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9),
+    *(0x85EBCA77C2B2AE63, 0x85EBCA77, 0x27D4EB2F165667C5, 0x9E3779B1),
+)
+# XXH3 reads two of its keys at odd offsets, which a GPU cannot, so they are repeated in whole words.
+_CONSTANTS = (
+    *struct.unpack("<24Q", _XXH3_SECRET),
+    *struct.unpack_from("<8Q", _XXH3_SECRET, 121),
+    *struct.unpack_from("<8Q", _XXH3_SECRET, 11),
+    *_XXH3_ACCUMULATORS,
+)
+SCRAMBLE_KEY_AT, LAST_STRIPE_KEY_AT, MERGE_KEY_AT, ACCUMULATORS_AT, SUMS_AT = 16, 24, 32, 40, 48
+
+
+class Launch(NamedTuple):
+    """One run of the kernel, over the tensors that are read in the same way."""
+
+    unit: int  # Bytes loaded at a time.
+    divisions: int
+    chunks: int
+    tensors: int
+    first_sum: int
+    first_row: int
+
+
+class Table(NamedTuple):
+    slots: list[int]  # Whose digest each sum is.
+    words: torch.Tensor
+    launches: list[Launch]
+
+
+def build_table(entries: list[tuple[int, int, Layout]]) -> Table:
+    """Return the table for tensors that are each given as a slot, an address and a layout."""
+    groups = defaultdict(list)
+    for slot, address, layout in entries:
+        unit, divisions, addressing = _addressing(layout.run, layout.steps, address % VECTOR_BYTES)
+        groups[unit, divisions].append((slot, address, layout, addressing))
+    slots: list[int] = []
+    sums: list[int] = []
+    rows: list[int] = []
+    launches = []
+    for (unit, divisions), group in groups.items():
+        first_sum, first_row, chunks = SUMS_AT + len(sums), SUMS_AT + len(entries) + len(rows), 0
+        for slot, address, layout, addressing in group:
+            slots.append(slot)
+            sums.append(layout.header)
+            rows += (chunks, address, layout.nbytes, *addressing)
+            chunks += -(-layout.nbytes // CHUNK_BYTES)
+        launches.append(Launch(unit, divisions, chunks, len(group), first_sum, first_row))
+    return Table(slots, torch.from_numpy(np.array([*_CONSTANTS, *sums, *rows], dtype=np.uint64)), launches)
+
+
+@functools.lru_cache(maxsize=4096)
+def _addressing(run: int, steps: tuple[tuple[int, int], ...], misalignment: int) -> tuple[int, int, tuple[int, ...]]:
+    """Return the bytes to load at a time, the number of divisions that locate a load, and the end of the row."""
+    alignment = math.gcd(VECTOR_BYTES, misalignment, run, *(stride for _, stride in steps))
+    unit = VECTOR_BYTES if alignment == VECTOR_BYTES and not steps else min(alignment, 4)
+    dimensions = list(steps) if run == unit and steps else [(run // unit, unit), *steps]
+    words = [dimensions[0][1]]
+    for (count, stride), (_, outer_stride) in itertools.pairwise(dimensions):
+        # Division by a constant: n // count == (mulhi(n, magic) + n) >> shift for any n below 2**63.
+        shift = (count - 1).bit_length()
+        magic = (((1 << shift) - count) << 64) // count + 1
+        words += (magic, shift, (outer_stride - count * stride) & MASK)
+    # Rounded up, with a division that adds nothing, so that few variants of the kernel are compiled.
+    spare = (len(dimensions) - 1) % 2
+    return unit, len(dimensions) - 1 + spare, (*words, *(0, 0, 0) * spare)

@@ -1,0 +1,113 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lightning_det.fingerprint import Hasher, fingerprint
+from tests.fingerprint.samples import DTYPES, SIZES, by_definition, random_bytes, views
+
+# Otherwise a kernel that fails to compile would pass, on the host.
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The fingerprint")]
+
+
+def model_state(layers, width=128):
+    weights = [torch.randn(width, width, 3, 3, device="cuda") for _ in range(layers)]
+    channels_last = [weight.to(memory_format=torch.channels_last) for weight in weights]
+    return [*weights, *channels_last, *(weight.sum() for weight in weights)]
+
+
+def test_one_list_of_everything():
+    tensors = [view for dtype in DTYPES for view in views(dtype, "cuda").values()]
+    tensors += [random_bytes(size + offset, "cuda")[offset:] for size in SIZES for offset in (0, 1, 2, 4, 8)]
+    tensors += model_state(2)
+    assert Hasher().submit(tensors).result() == [by_definition(tensor.cpu()) for tensor in tensors]
+
+
+def test_submit_does_not_wait_for_the_device():
+    tensors = [*model_state(2), torch.eye(3, device="cuda").to_sparse(), torch.ones(2, device="cuda").mul(1j).conj()]
+    hasher = Hasher()
+    expected = hasher.submit(tensors).result()
+    torch.cuda._sleep(2_000_000_000)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        in_flight = [hasher.submit(tensors) for _ in range(8)] + [Hasher().submit(tensors)]
+        assert not any(pending.ready() for pending in in_flight)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            tensors[0].cpu()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(pending.result() == expected for pending in in_flight)
+
+
+def test_the_current_stream_is_used():
+    hasher, tensor = Hasher(), torch.zeros(1000, device="cuda")
+    before = hasher.submit([tensor]).result()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        pending = hasher.submit([tensor.fill_(1)])
+    assert pending.result() == [by_definition(torch.ones(1000))] != before
+
+
+def test_launches_do_not_grow_with_the_tensors():
+    def device_operations(tensors):
+        fingerprint(tensors)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            Hasher().submit(tensors).result()
+        return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+
+    assert 0 < device_operations(model_state(50)) == device_operations(model_state(1)) <= 5
+
+
+def test_nothing_is_copied():
+    tensors = model_state(20)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    Hasher().submit(tensors).result()
+    assert 0 < torch.cuda.max_memory_allocated() - before < 1 << 14
+
+
+def test_new_sizes_compile_nothing():
+    from triton import knobs
+
+    fingerprint(model_state(1))
+    compiled = []
+    with knobs.runtime.scope():
+        knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
+        for layers in (2, 3, 16, 17):
+            fingerprint(model_state(layers, width=4 * layers))
+        assert compiled == []
+        fingerprint(torch.zeros((2,) * 9, device="cuda").permute(*range(8, -1, -1)))
+        assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("layout", ["aligned", "unaligned", "strided"])
+def test_over_four_gibibytes(layout):
+    rows, columns = 65537, 65552
+    if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 3 * rows * columns:
+        pytest.skip("needs 13 GB of free GPU memory")
+    data = torch.randint(256, (rows, columns), dtype=torch.uint8, device="cuda")
+    view = {"aligned": data, "unaligned": data.view(-1)[1:], "strided": data.t()}[layout]
+    before = fingerprint(view)
+    assert before == fingerprint(view.contiguous().cpu())
+    data[-1, -1] ^= 1
+    assert fingerprint(view) != before
+
+
+@pytest.mark.parametrize("missing", ["triton", "compiler"])
+def test_without_the_kernel_the_host_takes_over_and_says_so_once(missing, tmp_path):
+    code = f"""
+import sys, warnings
+if {missing == "triton"}:
+    sys.modules["triton"] = None
+import torch
+from lightning_det.fingerprint import fingerprint
+values = torch.arange(6.0).view(2, 3).t()
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert fingerprint(values.cuda()) == fingerprint(values) != fingerprint(values.cuda() + 1)
+assert sum("copied to the host" in str(warning.message) for warning in caught) == 1
+"""
+    environment = os.environ | {"CC": str(tmp_path / "absent"), "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

@@ -1,0 +1,70 @@
+import pickle
+import weakref
+
+import pytest
+import torch
+
+from lightning_det.fingerprint import Hasher, fingerprint
+from tests.fingerprint.samples import by_definition
+
+
+def test_mixed_lists_keep_their_order(device):
+    sparse = torch.eye(3).to_sparse()
+    values = [2**64 - 1, torch.ones(3, device=device), sparse.to(device), torch.ones(2), torch.ones(0, device=device)]
+    expected = [2**64 - 1, by_definition(values[1]), fingerprint(sparse), *map(by_definition, values[3:])]
+    hasher = Hasher()
+    pending = hasher.submit(values)
+    assert pending.result() == pending.result() == expected
+    assert pending.ready()
+    assert hasher.submit([7, *values[1:]]).result() == [7, *expected[1:]]
+    assert hasher.submit([]).result() == []
+
+
+def test_digests_are_of_the_values_at_submission(device):
+    hasher, tensor = Hasher(), torch.zeros(100_000, device=device)
+    in_flight = [hasher.submit([tensor.add_(1)]) for _ in range(8)]
+    expected = [[by_definition(torch.full((100_000,), step + 1.0))] for step in range(8)]
+    assert [pending.result() for pending in in_flight] == expected
+
+
+CHANGES = {
+    "reallocated": lambda tensor: tensor + 1,
+    "reshaped": lambda tensor: tensor.view(2, 8),
+    "shortened": lambda tensor: tensor[:2],
+    "transposed": lambda tensor: tensor.t(),
+    "reinterpreted": lambda tensor: tensor.view(torch.int64),
+    "conjugated": lambda tensor: tensor.conj(),
+    "negated": torch._neg_view,
+    "sparse": lambda tensor: tensor.to_sparse(),
+    "moved": lambda tensor: tensor.cpu() + 1,
+    "freed": lambda tensor: (tensor.untyped_storage().resize_(0), tensor)[1],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_reused_hasher_notices_a_changed_tensor(device, change):
+    hasher, tensor = Hasher(), torch.arange(16.0, device=device).view(4, 4) * (1 + 1j)
+    before = hasher.submit([tensor]).result()
+    changed = CHANGES[change](tensor)
+    after, fresh = hasher.submit([changed]).result(), Hasher().submit([changed]).result()
+    assert after == fresh != before
+
+
+def test_no_tensor_is_kept_alive(device):
+    hasher, tensors = Hasher(), [torch.ones(3, device=device), torch.eye(3, device=device).to_sparse()]
+    references = [weakref.ref(tensor) for tensor in tensors]
+    pending = hasher.submit(tensors)
+    assert all(reference() is not None for reference in references)
+    del tensors
+    assert all(reference() is None for reference in references)
+    assert len(pending.result()) == 2
+
+
+def test_a_used_hasher_can_be_pickled(device):
+    hasher, tensor = Hasher(), torch.ones(3, device=device)
+    assert hasher.submit([tensor]).result() == pickle.loads(pickle.dumps(hasher)).submit([tensor]).result()
+
+
+def test_a_nest_is_refused_with_the_way_out():
+    with pytest.raises(TypeError, match=r"not dict\. Pass leaves"):
+        Hasher().submit([{}])
