@@ -61,11 +61,12 @@ def many_parameters() -> None:
     contenders = {
         "torch.hash_tensor on each": lambda: [torch.hash_tensor(parameter) for parameter in parameters],
         "fingerprint": lambda: hasher.submit(parameters).result(),
+        "fingerprint, not waiting for it": lambda: hasher.submit(parameters),
         "fingerprint, new addresses": lambda: moving_hasher.submit(next(moving)).result(),
     }
     with torch.no_grad():
         timings = alternate(contenders, calls=10, synchronize=torch.cuda.synchronize)
-    report("GPU, GPT-2 small's 148 parameters, until the digests are on the host", timings)
+    report("GPU, GPT-2 small's 148 parameters, host time included", timings)
 
 
 def channels_last_weights() -> None:

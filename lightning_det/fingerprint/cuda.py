@@ -10,11 +10,10 @@ from torch import Tensor
 
 from lightning_det.fingerprint.layout import ORDINARY_TYPES, Layout, readable_layout
 from lightning_det.fingerprint.notices import warn_once
-from lightning_det.fingerprint.table import SUMS_AT, Launch, Table, build_table
+from lightning_det.fingerprint.table import SUMS_AT, VECTOR_BYTES, Launch, Table, build_table
 
-# All that a table depends on. The address comes first, as it changes most often, and a freed storage changes it too.
+# What a table depends on, besides addresses. Each is mapped over the whole list, which keeps the loop out of Python.
 _PROPERTIES: tuple[Any, ...] = (
-    Tensor.data_ptr,
     attrgetter("dtype"),
     attrgetter("shape"),
     Tensor.stride,
@@ -53,40 +52,59 @@ class Plan:
     """How to hash those of a list's values that the kernel reads in place. It holds addresses, never tensors."""
 
     def __init__(self, values: Sequence[Any]):
-        found: defaultdict[int, list[tuple[int, int, Layout]]] = defaultdict(list)
         self.other_slots: list[int] = []
-        self._slots: list[int] = []
-        self._complex_slots: list[int] = []
+        self._layouts: dict[int, Layout] = {}
+        self._tables: dict[int, Table] = {}
         for slot, value in enumerate(values):
             on_cuda = type(value) in ORDINARY_TYPES and value.is_cuda and not _kernel_failed
             if on_cuda and (layout := readable_layout(value)):
-                found[value.get_device()].append((slot, value.data_ptr(), layout))
-                self._slots.append(slot)
-                if layout.is_complex:
-                    self._complex_slots.append(slot)
+                self._layouts[slot] = layout
             else:
                 self.other_slots.append(slot)
-        self._tables: dict[int, Table] = {}
-        if found:
-            tensors = [values[slot] for slot in self._slots]
-            self._types = list(map(type, values))
-            self._properties = [list(map(read, tensors)) for read in _PROPERTIES]
-            for device, entries in found.items():
-                table = build_table(entries)
-                with torch.cuda.device(device):
-                    self._tables[device] = table._replace(words=table.words.pin_memory())
+        if not self._layouts:
+            return
+        tensors = [values[slot] for slot in self._layouts]
+        self._types = list(map(type, values))
+        self._properties = [list(map(read, tensors)) for read in _PROPERTIES]
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._complex_slots = [slot for slot, layout in self._layouts.items() if layout.is_complex]
+        entries = defaultdict(list)
+        for (slot, layout), address in zip(self._layouts.items(), self._addresses, strict=True):
+            entries[values[slot].get_device()].append((slot, address, layout))
+        for device in entries:
+            self._keep(device, build_table(entries[device]))
 
-    def fits(self, values: Sequence[Any]) -> bool:
+    def adopt(self, values: Sequence[Any]) -> bool:
+        """Make this the plan for the values, if they differ from the last ones in contents and addresses alone."""
         if not self._tables or list(map(type, values)) != self._types:
             return False
-        tensors = [values[slot] for slot in self._slots] if self.other_slots else values
+        tensors = [values[slot] for slot in self._layouts] if self.other_slots else values
         try:
             for read, known in zip(_PROPERTIES, self._properties, strict=True):
                 if list(map(read, tensors)) != known:
                     return False
+            addresses = list(map(Tensor.data_ptr, tensors))
         except RuntimeError:
             return False  # A sparse or nested tensor has taken a slot.
-        return not any(values[slot].is_conj() for slot in self._complex_slots)
+        if any(values[slot].is_conj() for slot in self._complex_slots):
+            return False
+        # Freeing a storage changes its address, so a tensor that has not moved needs no further check.
+        return addresses == self._addresses or self._follow(tensors, addresses)
+
+    def _follow(self, tensors: Sequence[Tensor], addresses: list[int]) -> bool:
+        for tensor, layout, old, new in zip(tensors, self._layouts.values(), self._addresses, addresses, strict=True):
+            if new != old and not (new and (new - old) % VECTOR_BYTES == 0 and layout.is_stored(tensor)):
+                return False
+        address_of = dict(zip(self._layouts, addresses, strict=True))
+        for device, table in self._tables.items():
+            self._keep(device, table.with_addresses([address_of[slot] for slot in table.slots]))
+        self._addresses = addresses
+        return True
+
+    def _keep(self, device: int, table: Table) -> None:
+        # Always new memory: the upload of the last table may still be queued.
+        with torch.cuda.device(device):
+            self._tables[device] = table._replace(words=table.words.pin_memory())
 
     def launch(self) -> list[Transfer]:
         transfers = []

@@ -83,7 +83,7 @@ class Hasher:
             return self._submit(values)
 
     def _submit(self, values: Sequence[Tensor | int]) -> Pending:
-        if self._plan is None or not self._plan.fits(values):
+        if self._plan is None or not self._plan.adopt(values):
             self._plan = Plan(values)
         transfers = self._plan.launch()
         work = _Work(values)

@@ -28,14 +28,15 @@ _XXH_PRIME32_1 = tl.constexpr(0x9E3779B1)
 _XXH_PRIME64_1 = tl.constexpr(0x9E3779B185EBCA87)
 _XXH_PRIME_MX1 = tl.constexpr(0x165667919E3779F9)
 
-# Blocks whose loads are in flight together, by the bytes loaded at a time.
-_UNROLL = {16: 4, 4: 1, 2: 1, 1: 1}
+# Blocks whose vector loads are in flight together. Gathering gains nothing from this.
+_VECTOR_UNROLL = 4
 
 
 def run_kernel(words: Tensor, launches: list[table.Launch]) -> None:
     """Queue the kernels that turn the table's sums into digests."""
     for unit, divisions, chunks, tensors, first_sum, first_row in launches:
-        _add_chunk_terms[(chunks,)](words, first_sum, first_row, tensors, unit, divisions, _UNROLL[unit], num_warps=1)
+        unroll = _VECTOR_UNROLL if unit == table.VECTOR_BYTES else 1
+        _add_chunk_terms[(chunks,)](words, first_sum, first_row, tensors, unit, divisions, unroll, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["first_sum", "first_row", "tensors"])

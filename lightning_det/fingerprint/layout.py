@@ -24,6 +24,10 @@ class Layout(NamedTuple):
     itemsize: int
     is_complex: bool
 
+    def is_stored(self, tensor: Tensor) -> bool:
+        """Return whether the tensor's storage is large enough. FSDP shrinks those of parameters it is not using."""
+        return tensor.storage_offset() * self.itemsize + self.span <= tensor.untyped_storage().nbytes()
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -34,22 +38,18 @@ def readable_layout(tensor: Tensor) -> Layout | None:
     if type(tensor) not in ORDINARY_TYPES:
         return None
     try:
-        available = tensor.untyped_storage().nbytes()
         layout = _layout(tensor.dtype, tensor.shape, tensor.stride())
         if layout is None or tensor.is_neg() or (layout.is_complex and tensor.is_conj()) or not tensor.data_ptr():
             return None
+        return layout if layout.is_stored(tensor) else None
     except RuntimeError:
         # Sparse, nested and transformed tensors. Asking each tensor whether it is one would cost more.
         return None
-    return layout if tensor.storage_offset() * layout.itemsize + layout.span <= available else None
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Return whether the storage was shrunk under a strided tensor, as FSDP does to parameters it is not using."""
     layout = _layout(tensor.dtype, tensor.shape, tensor.stride())
-    if layout is None:
-        return False
-    return tensor.storage_offset() * layout.itemsize + layout.span > tensor.untyped_storage().nbytes()
+    return layout is not None and not layout.is_stored(tensor)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -56,6 +56,14 @@ class Table(NamedTuple):
     words: torch.Tensor
     launches: list[Launch]
 
+    def with_addresses(self, addresses: list[int]) -> "Table":
+        """Return a copy for tensors that lie elsewhere, equally aligned. The addresses are in the order of slots."""
+        words = self.words.numpy().copy()
+        for _, divisions, _, tensors, first_sum, first_row in self.launches:
+            rows = words[first_row:][: tensors * (4 + 3 * divisions)].reshape(tensors, -1)
+            rows[:, 1] = addresses[first_sum - SUMS_AT :][:tensors]
+        return self._replace(words=torch.from_numpy(words))
+
 
 def build_table(entries: list[tuple[int, int, Layout]]) -> Table:
     """Return the table for tensors that are each given as a slot, an address and a layout."""

@@ -27,12 +27,12 @@ def test_one_list_of_everything():
 
 def test_submit_does_not_wait_for_the_device():
     tensors = [*model_state(2), torch.eye(3, device="cuda").to_sparse(), torch.ones(2, device="cuda").mul(1j).conj()]
-    hasher = Hasher()
+    hasher, moved = Hasher(), [tensor.detach().clone() for tensor in tensors[:-1]] + tensors[-1:]
     expected = hasher.submit(tensors).result()
     torch.cuda._sleep(2_000_000_000)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        in_flight = [hasher.submit(tensors) for _ in range(8)] + [Hasher().submit(tensors)]
+        in_flight = [hasher.submit(step) for step in [tensors, moved] * 4] + [Hasher().submit(tensors)]
         assert not any(pending.ready() for pending in in_flight)
         with pytest.raises(RuntimeError, match="synchronizing"):
             tensors[0].cpu()

@@ -29,6 +29,7 @@ def test_digests_are_of_the_values_at_submission(device):
 
 CHANGES = {
     "reallocated": lambda tensor: tensor + 1,
+    "realigned": lambda tensor: tensor.new_ones(17)[1:].view(4, 4),
     "reshaped": lambda tensor: tensor.view(2, 8),
     "shortened": lambda tensor: tensor[:2],
     "transposed": lambda tensor: tensor.t(),
@@ -44,10 +45,21 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_reused_hasher_notices_a_changed_tensor(device, change):
     hasher, tensor = Hasher(), torch.arange(16.0, device=device).view(4, 4) * (1 + 1j)
+    tensor = tensor.repeat(2, 1)[4:]  # With an offset, its address is not null once it is freed.
     before = hasher.submit([tensor]).result()
     changed = CHANGES[change](tensor)
     after, fresh = hasher.submit([changed]).result(), Hasher().submit([changed]).result()
     assert after == fresh != before
+
+
+def test_tensors_may_move_while_earlier_steps_are_in_flight(device):
+    def gradients(step):
+        values = torch.arange(24.0, device=device).view(4, 6) + step
+        return [values, values.t(), values + 1, values[1, 1], values[:, ::2]]
+
+    hasher, steps = Hasher(), [gradients(step) for step in range(4)]
+    in_flight = [hasher.submit([5, *tensors]) for tensors in steps]
+    assert [pending.result() for pending in in_flight] == [[5, *map(by_definition, tensors)] for tensors in steps]
 
 
 def test_no_tensor_is_kept_alive(device):
