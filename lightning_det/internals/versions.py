@@ -1,0 +1,17 @@
+"""The Lightning releases whose private parts this package has been tested against."""
+
+from typing import Any
+
+from lightning_det.messages import Messages
+from lightning_det.namespaces import in_namespace_of
+
+TESTED = ("2.5", "2.6")
+
+
+def warn_if_untested(trainer: Any, messages: Messages) -> None:
+    version = in_namespace_of(trainer, "__version__")
+    if ".".join(version.split(".")[:2]) not in TESTED:
+        messages.warn(
+            f"Lightning {version} is untested; {' and '.join(TESTED)} are tested. Resuming relies on Lightning's "
+            "loops, so try one resume before a long run, or install a tested version."
+        )

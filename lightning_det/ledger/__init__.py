@@ -1,0 +1,1 @@
+"""The record of every step: taken, stored, read, compared and reported."""

@@ -1,0 +1,131 @@
+"""The bytes of a ledger part. docs/formats.md describes them, and any change here is a new format."""
+
+import json
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from lightning_det.ledger.record import Group, Record, When, tag_width
+
+LEDGER_VERSION = 1
+LARGEST_FRAME = 16 * 2**20
+PART_NAME = re.compile(r"(\d{12})-(\d+)\.ledger")
+
+_MAGIC = b"lightning_det ledger\n"
+# The length has a checksum of its own, so that a damaged one is not taken for a write cut short.
+_FRAME = struct.Struct("<III")
+_WHEN = struct.Struct("<q?qqq")
+_GROUP = struct.Struct("<IQ")
+_HEADER, _NAMES, _RECORD, _NEXT = b"H", b"N", b"R", b">"
+
+
+class DamagedError(Exception):
+    """The bytes are no whole ledger part of a known format."""
+
+
+@dataclass
+class Part:
+    header: dict[str, Any]
+    records: list[Record] = field(default_factory=list)
+    next_name: str | None = None
+
+
+def _frame(payload: bytes) -> bytes:
+    length = len(payload)
+    return _FRAME.pack(length, zlib.crc32(length.to_bytes(4, "little")), zlib.crc32(payload)) + payload
+
+
+@lru_cache(maxsize=64)
+def _names_frame(kind: str, names: tuple[str, ...]) -> bytes:
+    return _frame(_NAMES + zlib.compress(json.dumps([kind, names]).encode()))
+
+
+class Encoder:
+    """Encodes one part. Each list of names is written once, and then referred to by its number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str, tuple[str, ...]], int] = {}
+
+    def start(self, header: dict[str, Any]) -> bytes:
+        return _MAGIC + _frame(_HEADER + json.dumps({"format": LEDGER_VERSION, **header}).encode())
+
+    def record(self, record: Record) -> bytes:
+        new_names = b""
+        pieces = [_RECORD, _WHEN.pack(*record.when)]
+        for kind, (names, digest, tags) in record.groups.items():
+            number = self._numbers.get((kind, names))
+            if number is None:
+                number = self._numbers[kind, names] = len(self._numbers)
+                new_names += _names_frame(kind, names)
+            pieces += _GROUP.pack(number, digest), tags
+        return new_names + _frame(b"".join(pieces))
+
+    def end(self, next_name: str) -> bytes:
+        return _frame(_NEXT + next_name.encode())
+
+
+def decode(data: bytes) -> Part:
+    """Raises DamagedError, except for a last record that a kill cut short, which is left out."""
+    if not data.startswith(_MAGIC):
+        raise DamagedError("it does not start like a ledger")
+    try:
+        return _decode_frames(_payloads(data))
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error, zlib.error) as error:
+        raise DamagedError(f"a record cannot be read ({error})") from error
+
+
+def _payloads(data: bytes) -> Iterator[bytes]:
+    at = len(_MAGIC)
+    while at + _FRAME.size <= len(data):
+        length, length_check, check = _FRAME.unpack_from(data, at)
+        if length_check != zlib.crc32(data[at : at + 4]):
+            if not data[at:].strip(b"\0"):  # what a power cut leaves
+                return
+            raise DamagedError(f"the record at byte {at} has a damaged length")
+        if length > LARGEST_FRAME:
+            raise DamagedError(f"the record at byte {at} claims {length} bytes, over the limit of {LARGEST_FRAME}")
+        payload = data[at + _FRAME.size : at + _FRAME.size + length]
+        if len(payload) < length:
+            return
+        if zlib.crc32(payload) != check:
+            raise DamagedError(f"the record at byte {at} fails its checksum")
+        yield payload
+        at += _FRAME.size + length
+
+
+def _decode_frames(payloads: Iterator[bytes]) -> Part:
+    first = next(payloads, b"")
+    if first[:1] != _HEADER:
+        raise DamagedError("its header is missing")
+    part = Part(json.loads(first[1:]))
+    if part.header["format"] != LEDGER_VERSION:
+        raise DamagedError(f"it has format {part.header['format']!r}, which needs a newer lightning-det")
+    layouts: list[tuple[str, tuple[str, ...]]] = []
+    for payload in payloads:
+        if payload[:1] == _NAMES:
+            kind, names = json.loads(zlib.decompressobj().decompress(payload[1:], LARGEST_FRAME))
+            layouts.append((str(kind), tuple(map(str, names))))
+        elif payload[:1] == _RECORD:
+            part.records.append(_decode_record(payload, layouts))
+        elif payload[:1] == _NEXT and PART_NAME.fullmatch(payload[1:].decode()):
+            part.next_name = payload[1:].decode()
+        else:
+            raise DamagedError("it holds a record of an unknown type")
+    return part
+
+
+def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]]) -> Record:
+    record = Record(When(*_WHEN.unpack_from(payload, 1)), {})
+    at = 1 + _WHEN.size
+    while at < len(payload):
+        number, digest = _GROUP.unpack_from(payload, at)
+        kind, names = layouts[number]
+        start, at = at + _GROUP.size, at + _GROUP.size + tag_width(kind) * len(names)
+        record.groups[kind] = Group(names, digest, payload[start:at])
+    if at != len(payload):
+        raise DamagedError("a record is shorter than its names require")
+    return record

@@ -1,0 +1,121 @@
+"""A difference that one rank found, and its wording."""
+
+from dataclasses import dataclass
+
+from lightning_det.ledger.record import KINDS, When
+from lightning_det.ledger.report import Check, DivergenceError
+
+# A difference in these alone, such as a temporary path in a batch, has not changed the training.
+_HARMLESS_ALONE = ("batch", "rng", "metric")
+_SPOKEN = {
+    "batch": "the batch",
+    "rng": "the generators",
+    "lr": "the learning rates",
+    "loss": "the loss",
+    "grad": "the gradients",
+    "param": "the parameters",
+    "buffer": "the buffers",
+    "optimizer": "the optimizer state",
+}
+_CHECK = "\n  lightning-det check -- python train.py"
+_CAUSES = {
+    "batch": "The data differs: it was changed, or it draws on a source of randomness that has no seed. To find it:",
+    "rng": "Something drew from or reseeded a generator in only one of the runs. To find it:",
+    "lr": "The schedule differs: it was changed, or it depends on state that the checkpoint lacks. To find it:",
+    "loss": "Equal inputs gave another loss, so a forward operator varies or the checkpoint lacks some state. "
+    "To find it:",
+    "grad": "Equal inputs gave other gradients, so a backward operator varies. To find it:",
+    "param": "Equal gradients gave other parameters, so the update varies, or a hook or the hardware changed them. "
+    "To find it:",
+    "buffer": "Equal inputs gave other buffers, so their update varies or the checkpoint lacks some state. To find it:",
+    "optimizer": "Equal gradients gave another optimizer state, so its update varies or something changed it. "
+    "To find it:",
+    "metric": "Equal weights gave other metrics, so validation varies or its data was changed. To find it:",
+}
+_OPENINGS = {
+    "replay": "the resumed run differs from the recorded one at",
+    "restore": "the restored state differs from the one that was saved at",
+    "replica": "the replicas have drifted apart at",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    when: When
+    ranks: tuple[int, ...]
+    differing: dict[str, tuple[str, ...]]
+    compared: tuple[str, ...] = ()
+    matched_steps: tuple[int, int] | None = None
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self.differing))
+
+    @property
+    def changes_training(self) -> bool:
+        return any(kind not in _HARMLESS_ALONE for kind in self.differing)
+
+    @property
+    def earliness(self) -> tuple[object, ...]:
+        """A fault on one rank reaches the others through the gradients, so the earliest kind names its rank."""
+        return self.when.order, KINDS.index(self.kind) if self.kind in KINDS else -1
+
+    def error(self, environment_changes: list[str], *, stops: bool) -> DivergenceError:
+        when = self.when
+        ranks = f"rank{'s' * (len(self.ranks) > 1)} {_listed(list(map(str, self.ranks)))}"
+        lines = [f"{_OPENINGS[self.check]} step {when.step} (epoch {when.epoch}, batch {when.batch_idx}) on {ranks}."]
+        if same := self._same():
+            lines.append(f"  Same:     {same}")
+        lines.append(f"  Differs:  {'; '.join(_described(kind, names) for kind, names in self.differing.items())}")
+        if environment_changes:
+            lines.append(f"  The environment has changed: {'; '.join(environment_changes)}.")
+        elif self.check != "replica":
+            lines.append("  The environment is the one that was recorded.")
+        lines.append(self._cause(environment_changes))
+        if stops:
+            lines.append('If the change is deliberate, pass Deterministic(on_divergence="warn").')
+        elif self.changes_training:
+            lines.append("Training goes on as a new branch, which later resumes are verified against.")
+        else:
+            lines.append("The training itself is unchanged so far, and is still being compared.")
+        return DivergenceError(
+            "\n".join(lines),
+            step=when.step,
+            epoch=when.epoch,
+            batch_idx=when.batch_idx,
+            rank=self.ranks[0],
+            check=self.check,
+            kind=self.kind,
+            names=list(self.differing[self.kind]),
+        )
+
+    def _same(self) -> str:
+        clauses = []
+        if self.matched_steps:
+            first, last = self.matched_steps
+            clauses.append(f"step {first}" if first == last else f"steps {first}-{last}")
+        earlier = KINDS[: KINDS.index(self.kind)] if self.kind in KINDS else ()
+        if same := [_SPOKEN[kind] for kind in earlier if kind in self.compared]:
+            clauses.append(f"in this step {_listed(same)}")
+        return "; ".join(clauses)
+
+    def _cause(self, environment_changes: list[str]) -> str:
+        if self.check == "replica":
+            return "Replicas start equal and get equal gradients, so this is a rank-local update or a hardware fault."
+        if environment_changes:
+            return "Equal bits are promised only in an equal environment."
+        if self.check == "restore":
+            return "The checkpoint was altered or lacks this state, or a hook changed it after it was loaded."
+        return _CAUSES[self.kind] + _CHECK
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _described(kind: str, names: tuple[str, ...]) -> str:
+    if not names or names == (kind,):
+        return kind
+    first = names[0] if names[0].startswith(kind) and kind == "batch" else f"{kind} of {names[0]}"
+    return first + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,0 +1,101 @@
+"""Takes the fingerprints of a step as it runs. None of it waits for a GPU."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_det.fingerprint import Hasher, Pending, leaves
+from lightning_det.ledger.record import Record, When, group_of
+from lightning_det.ledger.tensors import Named, Tensors
+
+_NO_GRADIENT = 0
+
+
+@dataclass
+class Sample:
+    """Digests by kind, which may still be on their way from the device."""
+
+    taken: list[tuple[str, tuple[str, ...], Pending]] = field(default_factory=list)
+
+    def ready(self) -> bool:
+        return all(pending.ready() for _, _, pending in self.taken)
+
+    def digests(self) -> dict[str, Named]:
+        found: dict[str, Named] = {}
+        for kind, names, pending in self.taken:
+            earlier_names, earlier = found.get(kind, ((), []))
+            found[kind] = earlier_names + names, earlier + pending.result()
+        return found
+
+
+def record_of(when: When, digests: dict[str, Named]) -> Record:
+    return Record(when, {kind: group_of(kind, names, values) for kind, (names, values) in digests.items()})
+
+
+class Recorder:
+    def __init__(self, tensors: Tensors, generator_digests: Callable[[], Named], warn: Callable[[str], None]) -> None:
+        self._tensors, self._generator_digests, self._warn = tensors, generator_digests, warn
+        self._hashers: defaultdict[Any, Hasher] = defaultdict(Hasher)
+        self._opaque_types: set[str] = set()
+        self._step = Sample()
+        self._has_inputs = False
+
+    def _take(self, sample: Sample, kind: str, named: Named, variant: int = 0) -> None:
+        if named[0]:
+            sample.taken.append((kind, named[0], self._hashers[kind, variant].submit(named[1])))
+
+    def begin_step(self) -> None:
+        self._step, self._has_inputs = Sample(), False
+
+    def take_batch(self, batch: Any) -> None:
+        found = leaves(batch, "batch")
+        for description in found.opaque:
+            if (kind := description.rpartition("(")[2]) not in self._opaque_types:
+                self._opaque_types.add(kind)
+                self._warn(
+                    f"{description} is not covered by the ledger, which cannot see into it. To have it covered, "
+                    "pass its contents as tensors, arrays or plain Python values."
+                )
+        self._take(self._step, "batch", (tuple(found.names), found.values))
+
+    def take_loss(self, loss: torch.Tensor) -> None:
+        self.take_inputs()
+        self._take(self._step, "loss", (("loss",), [loss]))
+
+    def take_inputs(self) -> None:
+        """As late as the first backward pass, so that a stray draw in the forward pass is named as the cause."""
+        if not self._has_inputs:
+            self._has_inputs = True
+            self._take(self._step, "rng", self._generator_digests())
+            self._take(self._step, "lr", self._tensors.learning_rates())
+
+    def take_gradients(self, parameters: list[Any]) -> None:
+        gradients = [_NO_GRADIENT if (gradient := item.grad) is None else gradient for item in parameters]
+        self._take(self._step, "grad", (self._tensors.names_of(parameters), gradients), len(parameters))
+
+    def has_taken(self, kind: str) -> bool:
+        return any(taken == kind for taken, _, _ in self._step.taken)
+
+    def end_step(self) -> Sample:
+        self._take_state(self._step)
+        return self._step
+
+    def _take_state(self, sample: Sample) -> None:
+        self._take(sample, "param", self._tensors.parameters())
+        self._take(sample, "buffer", self._tensors.buffers())
+        self._take(sample, "optimizer", self._tensors.optimizer_state())
+
+    def state(self) -> Sample:
+        """All that a checkpoint must give back."""
+        sample = Sample()
+        self._take(sample, "lr", self._tensors.learning_rates())
+        self._take_state(sample)
+        return sample
+
+    def metrics(self, metrics: Mapping[str, torch.Tensor]) -> Sample:
+        sample = Sample()
+        self._take(sample, "metric", (tuple(metrics), list(metrics.values())))
+        return sample

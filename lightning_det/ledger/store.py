@@ -1,0 +1,62 @@
+"""Where ledgers lie: `<ledger_dir>/<run>/<segment>/rank<N>/<first batch>-<serial>.ledger`."""
+
+import os
+import secrets
+import time
+from dataclasses import dataclass
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+DEFAULT_FOLDER = "lightning_det"
+DIVERGED_FILE = "diverged"
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What one call of `fit` recorded. A run's segments form a tree, each named after the place it began at."""
+
+    run: str
+    name: str
+
+    @classmethod
+    def first(cls) -> "Segment":
+        name = _new_name()
+        return cls(name, name)
+
+    def continued_from(self, batch: int) -> "Segment":
+        return Segment(self.run, _new_name() + self.suffix_of_continuations(batch))
+
+    def suffix_of_continuations(self, batch: int) -> str:
+        return f"-from-{self.name.split('-')[1]}-{batch}"
+
+
+def _new_name() -> str:
+    """Sorts by age. `secrets` leaves the run's generators alone, and differs between equally seeded jobs."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(seconds))}.{nanoseconds // 1000:06d}-{secrets.token_hex(6)}"
+
+
+def part_name(first_batch: int, serial: int) -> str:
+    return f"{first_batch:012d}-{serial}.ledger"
+
+
+class Store:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.fs, root = fsspec.core.url_to_fs(os.fspath(location))
+        self.root: str = root.rstrip("/")
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+
+    def path(self, segment: Segment, rank: int, file: str) -> str:
+        return f"{self.root}/{segment.run}/{segment.name}/rank{rank}/{file}"
+
+    def shown(self, path: str) -> str:
+        return path if self.is_local else self.fs.unstrip_protocol(path)
+
+    def names_in(self, *folder: str) -> list[str]:
+        path = "/".join((self.root, *folder))
+        self.fs.invalidate_cache(path)
+        try:
+            return sorted(entry.rstrip("/").rpartition("/")[2] for entry in self.fs.ls(path, detail=False))
+        except FileNotFoundError:
+            return []

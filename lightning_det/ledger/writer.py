@@ -1,0 +1,116 @@
+"""Appends one rank's records to its segment. A failure is said once, and never reaches the training."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lightning_det.ledger.codec import Encoder
+from lightning_det.ledger.record import Record
+from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
+
+_PART_BYTES = 2**20
+_UPLOAD_SECONDS = 30
+
+
+class _LocalFile:
+    """Unbuffered, so that a kill loses nothing and a forked worker has nothing to flush."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+
+    def append(self, data: bytes) -> None:
+        while data:
+            data = data[self._file.write(data) :]
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _RemoteFile:
+    """Object stores cannot append, so the part is uploaded whole, again and again as it grows."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
+        self._data = bytearray()
+        self._uploaded = 0
+        self._upload_time = time.monotonic()
+
+    def append(self, data: bytes) -> None:
+        self._data += data
+        if time.monotonic() - self._upload_time >= _UPLOAD_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        if self._uploaded < len(self._data):
+            self._store.fs.pipe_file(self._path, bytes(self._data))
+            self._uploaded, self._upload_time = len(self._data), time.monotonic()
+
+    close = sync
+
+
+class Writer:
+    def __init__(
+        self, store: Store, segment: Segment, rank: int, header: dict[str, Any], warn: Callable[[str], None]
+    ) -> None:
+        self._store, self._segment, self._rank, self._warn = store, segment, rank, warn
+        self._header = {"run": segment.run, "segment": segment.name, "rank": rank, **header}
+        self._file: _LocalFile | _RemoteFile | None = None
+        self._encoder = Encoder()
+        self._name = ""
+        self._serial = self._recorded_bytes = 0
+        self.failed = False
+
+    def start_part(self, first_batch: int) -> str | None:
+        """The part that the next records go to, safely stored. A resume opens it without any search."""
+        if not self._name or self._recorded_bytes:
+            self._guarded(self._start_part, first_batch)
+        return None if self.failed else self._name
+
+    def _start_part(self, first_batch: int) -> None:
+        ended, name = self._file, part_name(first_batch, self._serial)
+        kind = _LocalFile if self._store.is_local else _RemoteFile
+        self._file, self._encoder = kind(self._store, self._path(name)), Encoder()
+        self._name, self._serial, self._recorded_bytes = name, self._serial + 1, 0
+        self._file.append(self._encoder.start({**self._header, "part": name}))
+        self._file.sync()
+        if ended:  # only now, so that a part never points at one that a kill kept from existing
+            ended.append(self._encoder.end(name))
+            ended.close()
+
+    def append(self, record: Record) -> None:
+        if self._recorded_bytes >= _PART_BYTES:
+            self.start_part(record.when.batch)
+        if self._file:
+            data = self._encoder.record(record)
+            self._recorded_bytes += len(data)
+            self._guarded(self._file.append, data)
+
+    def mark_diverged(self, void_from: int | None) -> None:
+        """Keeps the segment from being a reference for others. A stopped run's last records are no evidence."""
+        text = "" if void_from is None else str(void_from)
+        self._guarded(self._store.fs.pipe_file, self._path(DIVERGED_FILE), text.encode())
+
+    def close(self) -> None:
+        if self._file:
+            self._guarded(self._file.close)
+        self._file = None
+
+    def _path(self, file: str) -> str:
+        return self._store.path(self._segment, self._rank, file)
+
+    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> None:
+        if self.failed:
+            return
+        try:
+            action(*arguments)
+        except Exception as error:  # each remote store has exceptions of its own
+            self.failed, self._file = True, None
+            self._warn(
+                f"cannot write the ledger in {self._store.shown(self._path(''))} ({error}). Training goes on and "
+                "still resumes exactly, but from here on without proof. Free some space, or pass another ledger_dir."
+            )

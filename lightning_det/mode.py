@@ -1,0 +1,114 @@
+"""The environment variables and torch flags that make PyTorch repeat itself."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+import torch.utils.deterministic
+
+CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+FUSION = "HOROVOD_FUSION_THRESHOLD"
+REPEATABLE_WORKSPACES = (":4096:8", ":16:8")
+
+
+def _chosen_workspace() -> str:
+    workspace = os.environ.get(CUBLAS, "")
+    return workspace if workspace in REPEATABLE_WORKSPACES else REPEATABLE_WORKSPACES[0]
+
+
+@dataclass(frozen=True)
+class Mode:
+    warn_only: bool = False
+    fill_uninitialized_memory: bool = False
+    kernels: bool = True
+    portable_dropout: bool = False
+    # Chosen once, because Trainer(deterministic=True) overwrites the user's value later.
+    workspace: str = field(default_factory=_chosen_workspace)
+
+    def apply(self) -> None:
+        _warn_if_too_late()
+        os.environ[CUBLAS] = self.workspace
+        os.environ[FUSION] = "0"
+        _Flags(True, self.warn_only, self.fill_uninitialized_memory, True, False).write()
+
+    def overridden_by(self) -> list[str]:
+        """The Trainer arguments that would explain how the flags have changed since `apply`."""
+        flags = _Flags.read()
+        arguments = ["benchmark=True"] if flags.benchmark else []
+        if not flags.algorithms:
+            arguments.append("deterministic=False")
+        elif flags.warn_only != self.warn_only:
+            arguments.append('deterministic="warn"' if flags.warn_only else "deterministic=True")
+        return arguments
+
+
+@dataclass(frozen=True)
+class _Flags:
+    algorithms: bool
+    warn_only: bool
+    fill_memory: bool
+    cudnn: bool
+    benchmark: bool
+
+    @classmethod
+    def read(cls) -> "_Flags":
+        return cls(
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+            torch.backends.cudnn.deterministic,
+            torch.backends.cudnn.benchmark,
+        )
+
+    def write(self) -> None:
+        torch.use_deterministic_algorithms(self.algorithms, warn_only=self.warn_only)
+        torch.utils.deterministic.fill_uninitialized_memory = self.fill_memory  # type: ignore[attr-defined]
+        torch.backends.cudnn.deterministic = self.cudnn
+        torch.backends.cudnn.benchmark = self.benchmark
+
+
+def horovod_is_running() -> bool:
+    horovod = sys.modules.get("horovod.torch")
+    return hasattr(horovod, "is_initialized") and horovod.is_initialized()  # type: ignore[union-attr]
+
+
+def _warn_if_too_late() -> None:
+    if torch.cuda.is_initialized() and os.environ.get(CUBLAS) not in REPEATABLE_WORKSPACES:
+        warnings.warn(
+            f"lightning_det: CUDA was already in use, so setting {CUBLAS} now may come too late for cuBLAS. "
+            f"Apply the deterministic set-up before the first CUDA call, or export {CUBLAS}=:4096:8.",
+            stacklevel=4,
+        )
+    if horovod_is_running() and os.environ.get(FUSION) != "0":
+        warnings.warn(
+            f"lightning_det: hvd.init() has already read {FUSION}, so setting it now comes too late. "
+            f"Apply the deterministic set-up before hvd.init(), or export {FUSION}=0.",
+            stacklevel=4,
+        )
+
+
+@contextmanager
+def deterministic_mode(
+    *,
+    warn_only: bool = False,
+    fill_uninitialized_memory: bool = False,
+    kernels: bool = True,
+    portable_dropout: bool = False,
+) -> Iterator[None]:
+    """Applies the set-up of `Deterministic()` to plain PyTorch or Fabric code, and undoes it on exit."""
+    flags = _Flags.read()
+    variables = {name: os.environ.get(name) for name in (CUBLAS, FUSION)}
+    try:
+        Mode(warn_only, fill_uninitialized_memory, kernels, portable_dropout).apply()
+        yield
+    finally:
+        flags.write()
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,34 @@
+"""The arguments of `Deterministic`, checked at construction."""
+
+import os
+from dataclasses import dataclass, fields
+from typing import Literal, get_args
+
+import fsspec
+
+Policy = Literal["auto", "raise", "warn"]
+
+
+@dataclass(frozen=True)
+class Options:
+    on_divergence: Policy
+    ledger_dir: str | os.PathLike[str] | None
+    every_n_steps: int
+    per_rank_streams: bool
+    warn_only: bool
+    fill_uninitialized_memory: bool
+    kernels: bool
+    portable_dropout: bool
+
+    def __post_init__(self) -> None:
+        if self.on_divergence not in get_args(Policy):
+            raise ValueError(f"on_divergence must be 'auto', 'raise' or 'warn', not {self.on_divergence!r}.")
+        if not isinstance(self.ledger_dir, str | os.PathLike | None) or self.ledger_dir == "":
+            raise ValueError(f"ledger_dir must be a path, an fsspec URL or None, not {self.ledger_dir!r}.")
+        if self.ledger_dir is not None:
+            fsspec.get_filesystem_class(fsspec.utils.get_protocol(os.fspath(self.ledger_dir)))
+        if type(self.every_n_steps) is not int or self.every_n_steps < 1:
+            raise ValueError(f"every_n_steps must be an integer of 1 or more, not {self.every_n_steps!r}.")
+        for switch in (option.name for option in fields(self) if option.type is bool):
+            if not isinstance(getattr(self, switch), bool):
+                raise ValueError(f"{switch} must be True or False, not {getattr(self, switch)!r}.")

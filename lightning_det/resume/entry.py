@@ -1,0 +1,37 @@
+"""This package's entry in a checkpoint. docs/formats.md describes it, and any change to it is a new format."""
+
+from typing import Any
+
+from lightning_det.fingerprint import FINGERPRINT_VERSION
+from lightning_det.ledger.codec import LEDGER_VERSION
+from lightning_det.ledger.reader import Place
+from lightning_det.ledger.store import Segment
+from lightning_det.resume.keys import KEY_VERSION
+
+ENTRY_KEY = "lightning_det"
+FORMATS = {"checkpoint": 1, "fingerprint": FINGERPRINT_VERSION, "keys": KEY_VERSION, "ledger": LEDGER_VERSION}
+
+
+def entry_in(checkpoint: dict[str, Any], path: Any) -> dict[str, Any] | None:
+    entry = checkpoint.get(ENTRY_KEY)
+    for name, version in entry["formats"].items() if entry else ():
+        if version > FORMATS.get(name, 0):
+            raise RuntimeError(
+                f"The checkpoint {path} has {name} format {version}, and this lightning-det reads only up to "
+                f"{FORMATS.get(name, 0)}. Upgrade lightning-det to resume from it."
+            )
+    return entry
+
+
+def segment_of(entry: dict[str, Any]) -> Segment | None:
+    ledger = entry["ledger"]
+    return Segment(ledger["run"], ledger["segment"]) if ledger else None
+
+
+def rank_in(entry: dict[str, Any], rank: int) -> dict[str, Any] | None:
+    return entry["ranks"][rank] if rank < len(entry["ranks"]) else None
+
+
+def place_of(entry: dict[str, Any], rank: int) -> Place | None:
+    segment, own = segment_of(entry), rank_in(entry, rank)
+    return Place(segment, rank, entry["ledger"]["batch"], own["part"]) if segment and own and own["part"] else None

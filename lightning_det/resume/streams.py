@@ -1,0 +1,117 @@
+"""Model-side randomness: the global generators, and those held by the module, the data module and the callbacks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from lightning_det.ledger.tensors import Named
+from lightning_det.resume import generators
+from lightning_det.resume.discovery import Path, generator_paths, is_private_generator
+from lightning_det.resume.generator_keys import GeneratorKeys
+from lightning_det.resume.generators import Generators
+from lightning_det.resume.keys import derive
+from lightning_det.resume.plain import pack, unpack
+
+
+def named_callbacks(trainer: Any) -> dict[str, Any]:
+    """By class, numbered from the second of a class on, so that names survive the removal of other callbacks."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in trainer.callbacks:
+        name = type(callback).__name__
+        named[f"{name}[{seen[name]}]" if seen[name] else name] = callback
+        seen[name] += 1
+    return named
+
+
+def users_objects(trainer: Any) -> dict[str, Any]:
+    return {"": trainer.lightning_module, "datamodule": trainer.datamodule, **named_callbacks(trainer)}
+
+
+class Streams:
+    def __init__(self, trainer: Any, warn: Callable[[str], None]) -> None:
+        self._trainer, self._warn = trainer, warn
+        self._device = trainer.strategy.root_device
+        self.globals = generators.global_generators(self._device)
+        self._watched: dict[str, Path] = {}
+        self._validation_keys = GeneratorKeys()
+
+    def _paths(self) -> dict[str, Path]:
+        return generator_paths(users_objects(self._trainer) | {"optimizers": self._trainer.optimizers})
+
+    def held(self) -> Generators:
+        return {name: path.resolve() for name, path in self._paths().items()}
+
+    def watch(self) -> None:
+        """Searches for held generators, at moments that a resumed run shares with the whole one."""
+        self._watched = self._paths()
+        self._validation_keys.enrol(self.watched())
+
+    def watched(self) -> Generators:
+        found = {}
+        for name, path in self._watched.items():
+            with suppress(AttributeError, LookupError, TypeError):  # its holder has been replaced
+                if is_private_generator(generator := path.resolve()):
+                    found[name] = generator
+        return found
+
+    def digests(self) -> Named:
+        current = self.globals | self.watched()
+        return tuple(current), list(map(generators.digest, current.values()))
+
+    def states(self, which: Generators) -> dict[str, Any]:
+        return {name: pack(generator) for name, generator in which.items()}
+
+    def set_states(self, states: dict[str, Any]) -> None:
+        live = self.globals | self.held()
+        for name, packed in states.items():
+            try:
+                if name in live:
+                    generators.set_state(live[name], unpack(packed[2], torch.device("cpu")))
+                elif packed[1] != "accelerator" or self._device.type != "cpu":
+                    self._install(name, unpack(packed, self._device))
+            except (RuntimeError, TypeError, ValueError, AttributeError):
+                self._warn(
+                    f"the checkpoint's generator {name!r} has no like in this run and is not restored. "
+                    "If the run still uses it, create it in __init__ or setup."
+                )
+
+    def _install(self, name: str, generator: Any) -> None:
+        """For a generator that the module makes on first use, which has not happened yet in this process."""
+        holder, _, attribute = name.rpartition(".")
+        module = self._trainer.lightning_module.get_submodule(holder)
+        if not attribute.isidentifier() or getattr(module, attribute, None) is not None:
+            raise AttributeError(name)
+        setattr(module, attribute, generator)
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "states": self.states(self.globals | self.held()),
+            "watched": list(self._watched),
+            "keys": dict(self._validation_keys.keys),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.set_states(saved["states"])
+        self._watched = {name: path for name, path in self._paths().items() if name in saved["watched"]}
+        self._validation_keys.load(saved["keys"])
+
+    def split_by_rank(self, data_rank: int, shared_with_data: Generators) -> None:
+        """Generators that shape the data stay alike, since the ranks slice one order."""
+        kept = set(map(id, shared_with_data.values()))
+        for name, generator in (self.globals | self.held()).items():
+            if id(generator) not in kept and not name.startswith("datamodule."):
+                generators.seed(generator, derive("rank", generators.digest(generator), data_rank))
+
+    @contextmanager
+    def forked(self, key: int) -> Iterator[None]:
+        """Every pass under one key sees the same randomness, and leaves the streams as it found them."""
+        held, keys = self.held(), self._validation_keys.keys
+        with generators.preserved([*self.globals.values(), *held.values()]):
+            generators.seed_by_name(self.globals, key)
+            for name, generator in held.items():
+                generators.seed(generator, derive(key, keys.get(name, name)))
+            yield

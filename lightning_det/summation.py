@@ -1,0 +1,86 @@
+"""Averages gradients over the ranks in an order that depends on the number of ranks alone.
+
+An all-reduce adds in an order that depends on where a value lies in its bucket, and DDP moves the values after the
+first step of each process. Here each rank receives its slice of the bucket from all, adds, and sends the result back.
+"""
+
+import threading
+from contextlib import nullcontext
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+
+def mean_of_rows(rows: Tensor) -> Tensor:
+    """Adds neighbours, then neighbouring pairs, and so on. Overwrites `rows`."""
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    count, distance = len(rows), 1
+    while distance < count:
+        rows[: count - distance : 2 * distance].add_(rows[distance :: 2 * distance])
+        distance *= 2
+    return rows[0].div_(count)
+
+
+class FixedOrderSum:
+    """A DDP communication hook. Backward goes on while a bucket travels."""
+
+    def __init__(self, group: Any, device: torch.device, timeout: timedelta | None = None) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._devices: list[Any] = [device] if self._stream else []
+        self._group = group
+        self._jobs: SimpleQueue[tuple[Tensor, Future] | None] | None = None
+        backend = dist.get_backend(group)
+        if not (self._stream and "nccl" in backend):
+            # Other backends block their caller. A thread needs its own group, or its collectives would mix with others.
+            ranks = dist.get_process_group_ranks(group)
+            self._group = dist.new_group(
+                ranks, timeout, backend, use_local_synchronization=group is not dist.group.WORLD
+            )
+            self._jobs = SimpleQueue()
+            threading.Thread(target=self._serve, args=(self._jobs,), name="lightning_det sum", daemon=True).start()
+
+    def hook(self, _: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+        done: Future = Future(devices=self._devices)
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        if self._jobs is None:
+            self._finish(bucket.buffer(), done)
+        else:
+            self._jobs.put((bucket.buffer(), done))
+        # DDP would take an exception that Python has set for the result. One that a callback raises, it passes on.
+        return done.then(lambda finished: finished.value())
+
+    def close(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+
+    def _serve(self, jobs: "SimpleQueue[tuple[Tensor, Future] | None]") -> None:
+        while job := jobs.get():
+            self._finish(*job)
+
+    def _finish(self, gradients: Tensor, done: Future) -> None:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            try:
+                self._average(gradients)
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(gradients)
+
+    def _average(self, gradients: Tensor) -> None:
+        group, size = self._group, self._group.size()
+        if gradients.is_sparse:  # has a bucket to itself, and is added in the order of the ranks
+            dist.all_reduce(gradients.div_(size), group=group)
+            return
+        slices = [len(piece) for piece in gradients.tensor_split(size)]
+        own = [slices[group.rank()]] * size
+        rows = gradients.new_empty(size, own[0])
+        dist.all_to_all_single(rows.view(-1), gradients, own, slices, group)
+        rows[0] = mean_of_rows(rows)
+        rows[1:] = rows[0]
+        dist.all_to_all_single(gradients, rows.view(-1), slices, own, group)
