@@ -1,0 +1,29 @@
+"""The strategy classes for `pytorch_lightning`. They take the arguments of Lightning's own."""
+
+from pytorch_lightning import strategies
+
+from lightning_det.strategies.horovod import Horovod
+from lightning_det.strategies.mixin import DeterministicMixin
+from lightning_det.strategies.registry import register
+
+__all__ = ["DeterministicDDPStrategy", "DeterministicFSDPStrategy", "DeterministicHorovodStrategy"]
+
+
+class DeterministicDDPStrategy(DeterministicMixin, strategies.DDPStrategy):
+    """DDP that resumes bit for bit."""
+
+
+class DeterministicFSDPStrategy(DeterministicMixin, strategies.FSDPStrategy):
+    """FSDP that resumes bit for bit."""
+
+
+class DeterministicHorovodStrategy(DeterministicMixin, Horovod, strategies.ParallelStrategy):
+    """Data-parallel training on Horovod that resumes bit for bit."""
+
+
+register(
+    strategies.StrategyRegistry,
+    ddp=DeterministicDDPStrategy,
+    fsdp=DeterministicFSDPStrategy,
+    horovod=DeterministicHorovodStrategy,
+)
