@@ -1,4 +1,4 @@
-"""The environment variables and torch flags that make PyTorch repeat itself."""
+"""The environment variables, torch flags and kernels that make PyTorch repeat itself."""
 
 import os
 import sys
@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.utils.deterministic
+
+from lightning_det.kernels import Switches, explain_refusal
 
 CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 FUSION = "HOROVOD_FUSION_THRESHOLD"
@@ -34,6 +36,7 @@ class Mode:
         os.environ[CUBLAS] = self.workspace
         os.environ[FUSION] = "0"
         _Flags(True, self.warn_only, self.fill_uninitialized_memory, True, False).write()
+        Switches(self.kernels, self.portable_dropout).write()
 
     def overridden_by(self) -> list[str]:
         """The Trainer arguments that would explain how the flags have changed since `apply`."""
@@ -100,12 +103,16 @@ def deterministic_mode(
     portable_dropout: bool = False,
 ) -> Iterator[None]:
     """Applies the set-up of `Deterministic()` to plain PyTorch or Fabric code, and undoes it on exit."""
-    flags = _Flags.read()
+    flags, switches = _Flags.read(), Switches.read()
     variables = {name: os.environ.get(name) for name in (CUBLAS, FUSION)}
     try:
         Mode(warn_only, fill_uninitialized_memory, kernels, portable_dropout).apply()
         yield
+    except RuntimeError as error:
+        explain_refusal(error)
+        raise
     finally:
+        switches.write()
         flags.write()
         for name, value in variables.items():
             if value is None:

@@ -1,0 +1,6 @@
+"""Deterministic operators for those that PyTorch refuses, lets vary or runs slowly. See ``docs/kernels.md``."""
+
+from lightning_det.kernels.coverage import uncovered_dropout
+from lightning_det.kernels.switches import Switches, explain_refusal
+
+__all__ = ["Switches", "explain_refusal", "uncovered_dropout"]

@@ -1,0 +1,90 @@
+"""The backward pass of max pooling, and unpooling: values sent to the positions that pooling recorded."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_det.kernels.average_pooling import per_axis
+from lightning_det.kernels.registry import replaces
+from lightning_det.kernels.scatter import reduce_into
+from lightning_det.kernels.separable import is_channels_last, memory_format
+
+
+@replaces("adaptive_max_pool2d_backward", "adaptive_max_pool2d_backward.grad_input")
+def adaptive_max_pool2d_backward(grad_output: Tensor, self: Tensor, indices: Tensor) -> Tensor | None:
+    disjoint = _divides(grad_output.shape[-2:], self.shape[-2:])
+    return _route(grad_output, self, indices, 2, disjoint, is_channels_last(self, 2))
+
+
+@replaces("adaptive_max_pool3d_backward", "adaptive_max_pool3d_backward.grad_input")
+def adaptive_max_pool3d_backward(grad_output: Tensor, self: Tensor, indices: Tensor) -> Tensor | None:
+    return _route(grad_output, self, indices, 3, _divides(grad_output.shape[-3:], self.shape[-3:]))
+
+
+@replaces("max_pool3d_with_indices_backward", "max_pool3d_with_indices_backward.grad_input")
+def max_pool3d_backward(
+    grad_output: Tensor,
+    self: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    indices: Tensor,
+) -> Tensor | None:
+    windows = zip(*map(per_axis, (kernel_size, stride or kernel_size, dilation)), strict=True)
+    disjoint = all((kernel - 1) * spacing < step for kernel, step, spacing in windows)
+    return _route(grad_output, self, indices, 3, disjoint, is_channels_last(self, 3))
+
+
+@replaces(*(f"fractional_max_pool{n}d_backward{overload}" for n in (2, 3) for overload in ("", ".grad_input")))
+def fractional_max_pool_backward(
+    grad_output: Tensor, self: Tensor, kernel_size: Sequence[int], output_size: Sequence[int], indices: Tensor
+) -> Tensor | None:
+    return _route(grad_output, self, indices, len(output_size), disjoint=False)
+
+
+@replaces("max_unpool2d", "max_unpool2d.out", "max_unpool3d", "max_unpool3d.out", refused_on_cpu=True)
+def max_unpool(self: Tensor, indices: Tensor, output_size: Sequence[int], *window: Sequence[int]) -> Tensor:
+    """Of the values with one index, the last wins."""
+    spatial = 3 if window else 2
+    # PyTorch refuses before it looks at the arguments, so their faults have to be named here.
+    if (indices.dtype, indices.shape, indices.device) != (torch.int64, self.shape, self.device):
+        raise RuntimeError(
+            f"max_unpool{spatial}d: expected int64 indices of shape {list(self.shape)} on {self.device}, as max pooling "
+            f"returns them, but got {indices.dtype} of shape {list(indices.shape)} on {indices.device}."
+        )
+    if self.ndim - spatial not in (1, 2) or 0 in self.shape[1:] or len(output_size) != spatial or min(output_size) < 0:
+        raise RuntimeError(
+            f"max_unpool{spatial}d: expected an input of {spatial + 1} or {spatial + 2} dimensions, of which only the "
+            f"first may be empty, and {spatial} non-negative output sizes, but got {list(self.shape)} and {output_size}."
+        )
+    values, places = self.flatten(-spatial), indices.flatten(-spatial)
+    numbers = torch.arange(values.size(-1), device=self.device).expand_as(places)
+    winners = places.new_full((*places.shape[:-1], math.prod(output_size)), -1)
+    winners.scatter_reduce_(-1, places, numbers, "amax")
+    result = values.gather(-1, winners.clamp(min=0)).masked_fill_(winners < 0, 0).unflatten(-1, output_size)
+    return result.contiguous(memory_format=memory_format(self.ndim, spatial == 2 and is_channels_last(self, 2)))
+
+
+def _route(
+    grad: Tensor, self: Tensor, indices: Tensor, spatial: int, disjoint: bool, channels_last: bool = False
+) -> Tensor | None:
+    if grad.shape != indices.shape or grad.shape[:-spatial] != self.shape[:-spatial]:
+        return None
+    result = grad.new_zeros(self.shape)
+    if grad.numel():
+        planes = math.prod(self.shape[:-spatial])
+        target, places, values = result.view(planes, -1), indices.reshape(planes, -1), grad.reshape(planes, -1)
+        if disjoint:
+            # Each place gets at most one value, so its maximum is that value, and needs no sort.
+            target.scatter_reduce_(1, places, values, "amax", include_self=False)
+        else:
+            reduce_into(target, 1, places, values)
+    return result.contiguous(memory_format=memory_format(self.ndim, channels_last))
+
+
+def _divides(outputs: Sequence[int], sizes: Sequence[int]) -> bool:
+    return all(count and size % count == 0 for count, size in zip(outputs, sizes, strict=False))

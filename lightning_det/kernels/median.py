@@ -1,0 +1,34 @@
+"""The median along a dimension. Among equal values a stable sort picks the same index as the CPU does."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_det.kernels.registry import replaces
+
+
+def _median(skip_nan: bool, self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if self.is_complex() or self.dtype == torch.bool:
+        raise NotImplementedError(f"median is not implemented for {self.dtype}. Convert the tensor to a real dtype.")
+    values = self if self.ndim else self.unsqueeze(0)
+    size = values.size(dim)
+    if not size:
+        raise IndexError(f"median(): Expected reduction dim {dim} to have non-zero size.")
+
+    is_nan = values.isnan()
+    numbers = size - is_nan.sum(dim, keepdim=True)
+    if skip_nan:
+        rank = (numbers.where(numbers > 0, size) - 1) // 2
+    else:
+        rank = numbers.where(numbers < size, (size - 1) // 2)
+    # A radix sort would order NaNs by their sign and payload.
+    keys = values.masked_fill(is_nan, math.nan) if values.is_floating_point() else values
+    indices = torch.argsort(keys, dim=dim, stable=True).gather(dim, rank)
+    found = values.gather(dim, indices)
+    return (found, indices) if keepdim and self.ndim else (found.squeeze(dim), indices.squeeze(dim))
+
+
+replaces("median.dim_values")(partial(_median, False))
+replaces("nanmedian.dim_values")(partial(_median, True))

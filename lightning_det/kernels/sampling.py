@@ -1,0 +1,124 @@
+"""The backward pass of ``grid_sample``. PyTorch refuses both gradients, though only the input's would vary."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_det.kernels.registry import replaces
+from lightning_det.kernels.resizing import cubic
+from lightning_det.kernels.segments import accumulator, segment_sum, transposed
+
+_LINEAR, _NEAREST, _CUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+class _AxisTaps(NamedTuple):
+    """What each sample reads along one axis, as (samples, taps) tensors. Slopes are with respect to the grid."""
+
+    positions: Tensor
+    inside: Tensor
+    weights: Tensor
+    slopes: Tensor
+
+
+@replaces("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sampler_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    grid: Tensor,
+    interpolation_mode: int,
+    padding_mode: int,
+    align_corners: bool,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, Tensor] | None:
+    batch, channels, *sizes = input.shape
+    if grad_output.shape != (batch, channels, *grid.shape[1:-1]) or grid.size(-1) != len(sizes):
+        return None
+    if not grad_output.numel():
+        return input.new_zeros(input.shape) if output_mask[0] else None, grid.new_zeros(grid.shape)
+    wide, plane = accumulator(input.dtype), math.prod(sizes)
+    # The grid lists the last axis first.
+    points = grid.to(wide).reshape(-1, len(sizes)).split(1, 1)[::-1]
+    options = interpolation_mode, padding_mode, align_corners
+    axes = [_taps(point, size, *options) for point, size in zip(points, sizes, strict=True)]
+
+    steps = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    starts = torch.arange(0, batch * plane, plane, device=input.device)[:, None]
+    pixels = _combine([axis.positions * step for axis, step in zip(axes, steps, strict=True)], torch.add)
+    pixels = (pixels.view(batch, -1) + starts).view(pixels.shape)
+    inside = _combine([axis.inside for axis in axes], torch.logical_and)
+    grads = grad_output.movedim(1, -1).reshape(-1, channels).contiguous()
+
+    grad_input = None
+    if output_mask[0]:
+        weights = _combine([axis.weights for axis in axes], torch.mul)
+        segments = transposed(pixels.where(inside, batch * plane), weights, batch * plane)
+        grad_input = segment_sum(segments, grads[None]).view(batch, *sizes, channels).movedim(-1, 1).contiguous()
+    if interpolation_mode == _NEAREST or not output_mask[1]:
+        return grad_input, grid.new_zeros(grid.shape)
+
+    values, grads = input.movedim(1, -1).reshape(-1, channels).contiguous(), grads.to(wide)
+    pulls = torch.stack([(values.index_select(0, tap) * grads).sum(1) for tap in pixels.unbind(1)], 1).where(inside, 0)
+    slopes = [[axis.slopes if axis is moved else axis.weights for axis in axes] for moved in reversed(axes)]
+    grad_grid = torch.stack([(_combine(factors, torch.mul) * pulls).sum(1) for factors in slopes], 1)
+    return grad_input, grad_grid.view(grid.shape).to(grid.dtype)
+
+
+@replaces("cudnn_grid_sampler_backward")
+def cudnn_grid_sampler_backward(self: Tensor, grid: Tensor, grad_output: Tensor) -> tuple[Tensor | None, Tensor] | None:
+    """With ``align_corners=True`` and the other defaults PyTorch calls cuDNN, which varies without a word."""
+    return grid_sampler_backward(grad_output, self, grid, _LINEAR, _ZEROS, True, (True, True))
+
+
+def _combine(per_axis: list[Tensor], operation: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """One column for each combination of the axes' taps."""
+    return reduce(lambda left, right: operation(left[:, :, None], right[:, None]).flatten(1), per_axis)
+
+
+def _taps(point: Tensor, size: int, interpolation: int, padding: int, align_corners: bool) -> _AxisTaps:
+    if align_corners:
+        coordinate, scale = (point + 1) / 2 * (size - 1), (size - 1) / 2
+    else:
+        coordinate, scale = ((point + 1) * size - 1) / 2, size / 2
+
+    if interpolation == _CUBIC:
+        # Here the padding applies to each tap, and elsewhere to the coordinate.
+        left, shifts = coordinate.floor(), torch.arange(-1, 3, device=point.device)
+        offsets = coordinate - left - shifts
+        positions, _ = _pad(left + shifts, size, padding, align_corners)
+        weights, slopes = cubic(offsets.abs()), _cubic_slope(offsets.abs()) * offsets.sign() * scale
+    elif interpolation == _NEAREST:
+        positions = _pad(coordinate, size, padding, align_corners)[0].round()
+        weights, slopes = torch.ones_like(point), torch.zeros_like(point)
+    else:
+        coordinate, slope = _pad(coordinate, size, padding, align_corners)
+        left = coordinate.floor()
+        positions = torch.cat([left, left + 1], 1)
+        weights = torch.cat([left + 1 - coordinate, coordinate - left], 1)
+        slopes = torch.cat([-slope, slope], 1) * scale
+    # This also sets aside coordinates that are infinite or NaN.
+    inside = (positions >= 0) & (positions < size)
+    return _AxisTaps(positions.where(inside, 0).long(), inside, weights.where(inside, 0), slopes.where(inside, 0))
+
+
+def _pad(coordinate: Tensor, size: int, padding: int, align_corners: bool) -> tuple[Tensor, Tensor]:
+    """The coordinate that the padding mode reads in place of the given one, and the derivative of that."""
+    slope = torch.ones_like(coordinate)
+    if padding == _ZEROS:
+        return coordinate, slope
+    low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+    if padding == _REFLECTION and span:
+        distance = (coordinate - low).abs()
+        rest, flipped = distance.fmod(span), distance.fmod(2 * span) >= span
+        slope = slope.where(flipped == (coordinate < low), -1)
+        coordinate = (span - rest).where(flipped, rest) + low
+    return coordinate.clamp(0, size - 1), slope.where((coordinate > 0) & (coordinate < size - 1), 0)
+
+
+def _cubic_slope(distance: Tensor, a: float = -0.75) -> Tensor:
+    near = (3 * (a + 2) * distance - 2 * (a + 3)) * distance
+    return near.where(distance <= 1, (3 * a * distance - 10 * a) * distance + 8 * a)

@@ -1,0 +1,219 @@
+"""Reductions into indexed places: ``scatter_add``, ``index_add``, their relatives, and ``put_``.
+
+The backward passes of ``gather``, ``index_select`` and ``take`` are calls of these.
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_det.kernels.overloads import Update
+from lightning_det.kernels.registry import updates
+from lightning_det.kernels.segments import (
+    Segments,
+    accumulator,
+    group,
+    require_in_range,
+    segment_add,
+    segment_product,
+    segment_sum,
+)
+
+# PyTorch's own sorted sum has less overhead, and is slow only where many terms meet in one place.
+FEW_TERMS = 256
+# It also never visits the places that get no term, which pays when there are very many.
+MANY_PLACES = 1 << 24
+
+_INDEX_DTYPES = (torch.int64, torch.int32)
+_DTYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
+
+
+@updates("scatter_add_", "scatter_add", "scatter_add.out")
+def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | None:
+    return scatter_reduce(self, dim, index, src, "sum")
+
+
+@updates("scatter_.reduce", "scatter.reduce", "scatter.reduce_out")
+def scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str) -> Update | None:
+    names = {"add": "sum", "multiply": "prod"}
+    return scatter_reduce(self, dim, index, src, names[reduce]) if reduce in names else None
+
+
+@updates("scatter_reduce_.two", "scatter_reduce.two", "scatter_reduce.two_out")
+def scatter_reduce(
+    self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Update | None:
+    # An atomic maximum or minimum does not depend on the order.
+    if reduce not in ("sum", "mean", "prod") or not _agree(self, dim, index, src):
+        return None
+    if reduce == "mean" and self.dtype == torch.bool:
+        return None
+    self, index, src = map(_with_a_dimension, (self, index, src))
+    if not self.ndim == index.ndim == src.ndim:
+        return None
+    dim %= self.ndim
+    if any(size > src.size(d) or (d != dim and size > self.size(d)) for d, size in enumerate(index.shape)):
+        return None
+    if not index.numel():
+        return _leave_alone if reduce == "prod" else None
+    if reduce != "prod" and _stock_is_faster(self, dim, index):
+        return None
+    return partial(reduce_into, dim=dim, index=index, source=src, reduce=reduce, include_self=include_self)
+
+
+@updates("index_add_", "index_add", "index_add.out")
+def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex = 1) -> Update | None:
+    if (spread := _spread(self, dim, index, source)) is None or not spread.numel():
+        return None
+    dim %= spread.ndim
+    if _stock_is_faster(_with_a_dimension(self), dim, spread):
+        return None
+    if alpha != 1:
+        if torch.result_type(source, alpha) != source.dtype:
+            return None
+        source = source * alpha
+    return partial(reduce_into, dim=dim, index=spread, source=_with_a_dimension(source))
+
+
+@updates("index_reduce_", "index_reduce", "index_reduce.out")
+def index_reduce(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Update | None:
+    spread = _spread(self, dim, index, source)
+    if spread is None or reduce not in ("prod", "mean", "amax", "amin"):
+        return None
+    if not spread.numel():
+        return _leave_alone
+    source = _with_a_dimension(source)
+    return lambda target: _with_a_dimension(target).scatter_reduce_(
+        dim, spread, source, reduce, include_self=include_self
+    )
+
+
+@updates("put_", refused_on_cpu=True)
+def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Update | None:
+    # PyTorch refuses before it looks at the arguments, so their faults have to be named here.
+    if index.dtype != torch.int64 or self.dtype != source.dtype or not self.device == index.device == source.device:
+        raise RuntimeError(
+            f"put_(): expected an int64 index and a source of {self.dtype}, both on {self.device}, but got an index "
+            f"of {index.dtype} on {index.device} and a source of {source.dtype} on {source.device}."
+        )
+    if index.numel() != source.numel():
+        raise IndexError(f"put_(): expected one value an index, but got {source.numel()} for {index.numel()}.")
+    if index.numel() and not self.numel():
+        raise IndexError("put_(): cannot put elements into an empty tensor.")
+
+    def update(target: Tensor) -> None:
+        flat = target.contiguous().view(-1)
+        if accumulate and target.is_cuda:
+            places = index.where(index >= 0, index + len(flat)).reshape(-1)
+            flat.index_add_(0, places, source.reshape(-1))
+        else:
+            flat.index_put_((index.reshape(-1),), source.reshape(-1), accumulate)
+        if not target.is_contiguous():
+            target.copy_(flat.view(target.shape))
+
+    return update
+
+
+def reduce_into(
+    target: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str = "sum", include_self: bool = True
+) -> None:
+    """``target.scatter_reduce_(...)`` for checked shapes, a non-negative ``dim`` and an index that is not empty."""
+    target = _with_a_dimension(target)
+    for d, size in enumerate(index.shape):
+        source = source.narrow(d, 0, size) if size < source.size(d) else source
+        target = target.narrow(d, 0, size) if size < target.size(d) and d != dim else target
+
+    # Along the dimensions in which the index is only repeated, whole slices move together under one key.
+    keyed = _keyed_dimensions(dim, index)
+    keys = index.as_strided([index.size(d) for d in keyed], [index.stride(d) for d in keyed])
+    require_in_range(keys, target.size(dim))
+    if len(keyed) > 1:
+        keys = _flat_places(keys, keyed.index(dim), [target.size(d) for d in keyed])
+        order = [*range(keyed[0]), *keyed, *(d for d in range(keyed[0], index.ndim) if d not in keyed)]
+        target, source = target.permute(order), source.permute(order)
+
+    outer, inner = math.prod(target.shape[: keyed[0]]), math.prod(target.shape[keyed[0] + len(keyed) :])
+    rows = target.reshape(outer, -1, inner)
+    segments = group(keys, rows.size(1))._replace(longest=index.size(dim))
+    _reduce_rows(rows, segments, source.reshape(outer, -1, inner), reduce, include_self)
+    if rows.data_ptr() != target.data_ptr():
+        target.copy_(rows.view(target.shape))
+
+
+def _reduce_rows(rows: Tensor, segments: Segments, source: Tensor, reduce: str, include_self: bool) -> None:
+    if reduce == "sum" and include_self:
+        segment_add(rows, segments, source)
+        return
+    wide = accumulator(rows.dtype)
+    counts = segments.offsets.diff()[:, None]
+    if reduce == "prod":
+        result = segment_product(segments, source)
+        result = result * rows if include_self else result
+    else:
+        result = segment_sum(segments, source.to(torch.uint8) if source.dtype == torch.bool else source, wide)
+        result = result.add_(rows) if include_self else result
+    if reduce == "mean":
+        result.div_((counts + include_self).clamp_(min=1), rounding_mode="floor" if wide == torch.int64 else None)
+    torch.where(counts > 0, result.to(rows.dtype), rows, out=rows)
+
+
+def _flat_places(index: Tensor, dim: int, shape: list[int]) -> Tensor:
+    places = index.long() * math.prod(shape[dim + 1 :])
+    for d, size in enumerate(index.shape):
+        if d != dim:
+            step = math.prod(shape[d + 1 :])
+            places += torch.arange(0, size * step, step, device=index.device).view(-1, *[1] * (index.ndim - d - 1))
+    return places
+
+
+def _keyed_dimensions(dim: int, index: Tensor) -> list[int]:
+    return [d for d, stride in enumerate(index.stride()) if d == dim or (stride and index.size(d) > 1)]
+
+
+def _stock_is_faster(self: Tensor, dim: int, index: Tensor) -> bool:
+    keyed = _keyed_dimensions(dim, index)
+    terms, places = math.prod(index.size(d) for d in keyed), math.prod(self.size(d) for d in keyed)
+    if terms > FEW_TERMS and places <= max(MANY_PLACES, 32 * terms):
+        return False
+    # PyTorch's deterministic kernel wraps negative indices around, where its atomic kernel raises.
+    require_in_range(index.as_strided([index.size(d) for d in keyed], [index.stride(d) for d in keyed]), self.size(dim))
+    return True
+
+
+def _spread(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
+    """The index of an ``index_*`` call as ``scatter`` takes it, or None if the arguments do not fit together."""
+    if not _agree(self, dim, index, source) or index.ndim > 1 or self.ndim != source.ndim:
+        return None
+    shape = list(_with_a_dimension(self).shape)
+    shape[dim] = index.numel()
+    if shape != list(_with_a_dimension(source).shape):
+        return None
+    strides = [0] * len(shape)
+    strides[dim] = index.stride(0) if index.ndim else 0
+    return index.as_strided(shape, strides)
+
+
+def _agree(self: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
+    ndim = max(self.ndim, 1)
+    return (
+        -ndim <= dim < ndim
+        and index.dtype in _INDEX_DTYPES
+        and self.dtype == source.dtype
+        and self.dtype in _DTYPES
+        and self.device == index.device == source.device
+    )
+
+
+def _with_a_dimension(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim else tensor.unsqueeze(0)
+
+
+def _leave_alone(target: Tensor) -> None:
+    pass

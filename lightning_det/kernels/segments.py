@@ -1,0 +1,131 @@
+"""The ordered segment sum, on which most kernels here are built.
+
+The order of additions is a definition: a segment's terms are cut into pieces of ``PIECE``, each piece is summed from
+left to right, and so are the pieces' sums. A sum therefore depends on its own terms alone, and not on the other
+segments, the strides, the tiling, the device or the presence of Triton.
+
+Operands are (outer, rows, inner) tensors with any strides. Segments run over the rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_det.kernels.launching import launched
+
+PIECE = 256
+# Without Triton the terms are gathered into memory, at most about this many at a time.
+_GATHERED_ELEMENTS = 1 << 27
+
+
+class Segments(NamedTuple):
+    """Row r of the result is the sum of ``weights[k] * source[picks[k]]`` for k in ``range(*offsets[r : r + 2])``."""
+
+    offsets: Tensor
+    picks: Tensor
+    weights: Tensor | None
+    # An upper bound on a segment's length, known without asking the device.
+    longest: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets) - 1
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.promote_types(dtype, torch.complex64)
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+
+
+def require_in_range(index: Tensor, size: int) -> None:
+    """Fail as PyTorch does: at once on the CPU, and by a device-side assertion on a GPU, which needs no wait."""
+    index.new_empty((), dtype=torch.uint8).expand(size).gather(0, index.reshape(-1))
+
+
+def group(keys: Tensor, rows: int) -> Segments:
+    """The positions of each key in ``range(rows)``, in their order. A key equal to ``rows`` belongs to no segment."""
+    # A radix sort takes one pass a byte.
+    narrow = next(d for d in (torch.uint8, torch.int16, torch.int32, torch.int64) if rows < torch.iinfo(d).max)
+    ordered, picks = keys.to(narrow).reshape(-1).sort(stable=True)
+    offsets = torch.searchsorted(ordered, torch.arange(rows + 1, dtype=narrow, device=keys.device))
+    return Segments(offsets, picks, None, len(picks))
+
+
+def transposed(positions: Tensor, weights: Tensor | None, size: int) -> Segments:
+    """The transpose of the map whose i-th output is ``sum(weights[i] * input[positions[i]])``, of ``size`` inputs."""
+    offsets, order, _, longest = group(positions, size)
+    return Segments(offsets, order // positions.size(1), None if weights is None else weights.take(order), longest)
+
+
+def segment_sum(segments: Segments, source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The sums, as a new contiguous tensor of ``dtype`` or else the source's. Weights must be real."""
+    dtype = dtype or source.dtype
+    if source.is_complex():
+        parts = segment_sum(segments, torch.view_as_real(source).flatten(2), dtype.to_real())
+        return torch.view_as_complex(parts.unflatten(2, (source.size(2), 2)))
+    result = source.new_empty(source.size(0), segments.rows, source.size(2), dtype=dtype)
+    if not (result.numel() and len(segments.picks)):
+        return result.zero_()
+    if not launched("segments_triton", source.device, result, segments, source, False):
+        result.copy_(_sum_without_triton(segments, source))
+    return result
+
+
+def segment_add(target: Tensor, segments: Segments, source: Tensor) -> None:
+    """Add the sums to ``target``, rounding once. The rows of empty segments keep their bits."""
+    if not (target.numel() and len(segments.picks)):
+        return
+    wide = accumulator(source.dtype)
+    if target.dtype == torch.bool:
+        target.logical_or_(segment_sum(segments, source.to(torch.uint8), wide))
+    elif target.is_complex() or not launched("segments_triton", source.device, target, segments, source, True):
+        total = (target + segment_sum(segments, source, wide)).to(target.dtype)
+        target.copy_(total.where(segments.offsets.diff()[:, None] > 0, target))
+
+
+def segment_product(segments: Segments, source: Tensor) -> Tensor:
+    """The products, in the accumulator's dtype. Weights are ignored."""
+    terms = source.index_select(1, segments.picks).to(accumulator(source.dtype))
+    if terms.is_floating_point():
+        return _reduce_in_pieces(terms, segments.offsets, "prod")
+    return _multiply_by_doubling(terms, segments.offsets)
+
+
+def _sum_without_triton(segments: Segments, source: Tensor) -> Tensor:
+    outer, _, inner = source.shape
+    if outer * inner > 1 and outer * len(segments.picks) * inner > _GATHERED_ELEMENTS:
+        dim = 0 if outer > 1 else 2
+        return torch.cat([_sum_without_triton(segments, half) for half in source.chunk(2, dim)], dim)
+    terms = source.index_select(1, segments.picks).to(accumulator(source.dtype))
+    if segments.weights is not None:
+        terms *= segments.weights[:, None]
+    if terms.is_floating_point():
+        return _reduce_in_pieces(terms, segments.offsets, "sum")
+    # Integers wrap around, so differences of a running sum are exact.
+    running = torch.nn.functional.pad(terms.cumsum(1), (0, 0, 1, 0))
+    return running.index_select(1, segments.offsets).diff(dim=1)
+
+
+def _reduce_in_pieces(terms: Tensor, offsets: Tensor, reduce: str) -> Tensor:
+    pieces = (offsets.diff() + PIECE - 1) // PIECE
+    first_piece = torch.nn.functional.pad(pieces.cumsum(0), (1, 0))
+    owner = torch.repeat_interleave(pieces)
+    number = torch.arange(len(owner), device=owner.device) - first_piece[owner]
+    cuts = torch.cat([offsets[owner] + number * PIECE, offsets[-1:]])
+    # Given several dimensions, segment_reduce walks each segment from left to right on every device.
+    values = terms.transpose(0, 1)
+    for bounds in (cuts, first_piece):
+        values = torch.segment_reduce(values, reduce, offsets=bounds, unsafe=True, initial=int(reduce == "prod"))
+    return values.transpose(0, 1)
+
+
+def _multiply_by_doubling(terms: Tensor, offsets: Tensor) -> Tensor:
+    """A segmented running product, for the dtypes that ``torch.segment_reduce`` lacks."""
+    position = torch.arange(terms.size(1), device=terms.device)
+    depth = position - offsets[torch.searchsorted(offsets, position, right=True) - 1]
+    for level in range(int(depth.max()).bit_length()):
+        step = 1 << level
+        terms = terms * terms.roll(step, 1).where(depth[:, None] >= step, 1)
+    return terms.index_select(1, (offsets[1:] - 1).clamp(min=0)).where(offsets.diff()[:, None] > 0, 1)

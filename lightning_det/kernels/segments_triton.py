@@ -1,0 +1,152 @@
+"""The ordered segment sum in Triton. Importing this module imports Triton.
+
+One thread adds the terms of one sum in order, and nothing is reduced across threads, so the tiling changes only the
+speed. A first launch sums the full pieces of long segments in parallel, which keeps skewed indices fast. Each full piece
+covers exactly one position that is a multiple of the piece length, and that multiple numbers its partial sum.
+"""
+
+# Triton reads annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc, var-annotated"
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lightning_det.kernels.segments import PIECE, Segments, accumulator
+
+_PIECE = tl.constexpr(PIECE)
+_ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int64: tl.int64}
+_TABLES = ["offsets", "picks", "weights"]
+
+
+class Tile(NamedTuple):
+    """One program's share: segments by columns, the terms whose loads are in flight together, and its warps."""
+
+    segments: int
+    columns: int
+    unroll: int
+    warps: int
+
+
+def choose_tile(inner: int, longest: int) -> Tile:
+    columns = min(1 << (inner - 1).bit_length(), 128)
+    if longest <= 4:
+        return Tile(512 // columns, columns, 2, 4)
+    return Tile(min(128 // columns, 32), columns, 8, 1)
+
+
+def launch(target: Tensor, segments: Segments, source: Tensor, add: bool) -> None:
+    outer, rows, inner = target.shape
+    offsets, picks, weights, longest = segments
+    wide = accumulator(source.dtype)
+    tile = choose_tile(inner, longest)
+    blocks = -(-inner // tile.columns)
+    shared = (offsets, picks, weights, source, *source.stride(), inner, _ACCUMULATORS[wide], *tile[:3])
+    # A fused multiply-add would round differently from the sum without Triton.
+    options = {"num_warps": tile.warps, "enable_fp_fusion": False}
+
+    partials, pieces = None, 0
+    if longest >= PIECE:
+        pieces = -(-len(picks) // PIECE)
+        partials = source.new_empty(outer, pieces, inner, dtype=wide)
+        grid = (-(-outer * pieces // tile.segments) * blocks,)
+        _sum_pieces[grid](partials, outer, pieces, rows, rows.bit_length(), *shared, **options)
+    grid = (-(-outer * rows // tile.segments) * blocks,)
+    _sum_segments[grid](target, *target.stride(), add, partials, outer, pieces, rows, *shared, **options)
+
+
+@triton.jit(do_not_specialize=["outer", "pieces", "rows", "halvings", *_TABLES])
+def _sum_pieces(
+    partials, outer, pieces, rows, halvings,
+    offsets, picks, weights, source, outer_stride, row_stride, inner_stride, inner,
+    WIDE: tl.constexpr, SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    slot, column = _tile_of_program(inner, SEGMENTS, COLUMNS)
+    batch = slot // pieces
+    position = (slot - batch * pieces) * _PIECE
+    row = _row_at(offsets, rows, halvings, position)
+    start = tl.load(offsets + row)
+    first = position - (position - start) % _PIECE
+    full = (batch < outer) & (position >= start) & (first + _PIECE <= tl.load(offsets + row + 1))
+
+    terms = source + batch * outer_stride + column * inner_stride
+    total = _walk(terms, row_stride, column < inner, picks, weights, first, tl.where(full, _PIECE, 0), WIDE, UNROLL)
+    tl.store(partials + slot * inner + column, total, full & (column < inner))
+
+
+@triton.jit(do_not_specialize=["outer", "pieces", "rows", *_TABLES])
+def _sum_segments(
+    target, target_outer_stride, target_row_stride, target_inner_stride, ADD: tl.constexpr,
+    partials, outer, pieces, rows,
+    offsets, picks, weights, source, outer_stride, row_stride, inner_stride, inner,
+    WIDE: tl.constexpr, SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    slot, column = _tile_of_program(inner, SEGMENTS, COLUMNS)
+    batch = slot // rows
+    row = slot - batch * rows
+    start = tl.load(offsets + row)
+    length = tl.where(batch < outer, tl.load(offsets + row + 1) - start, 0)
+    rest = (length % _PIECE).to(tl.int32)
+
+    terms = source + batch * outer_stride + column * inner_stride
+    total = _walk(terms, row_stride, column < inner, picks, weights, start + length - rest, rest, WIDE, UNROLL)
+    if partials is not None:
+        sums = partials + batch * pieces * inner + column
+        first, count = (start + _PIECE - 1) // _PIECE, (length // _PIECE).to(tl.int32)
+        total = _walk(sums, inner, column < inner, None, None, first, count, WIDE, UNROLL) + total
+
+    place = target + batch * target_outer_stride + row * target_row_stride + column * target_inner_stride
+    written = (batch < outer) & (column < inner)
+    if ADD:
+        written = written & (length > 0)
+        total = tl.load(place, written, 0).to(WIDE) + total
+    tl.store(place, total.to(target.dtype.element_ty), written)
+
+
+@triton.jit
+def _tile_of_program(inner, SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr):
+    program = tl.program_id(0)
+    blocks = (inner + COLUMNS - 1) // COLUMNS
+    slot = (program // blocks).to(tl.int64) * SEGMENTS + tl.arange(0, SEGMENTS)
+    column = (program % blocks).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    return slot[:, None], column[None, :]
+
+
+@triton.jit
+def _row_at(offsets, rows, halvings, position):
+    """The last row that starts at or before the position."""
+    row = tl.zeros_like(position)
+    step = tl.full((), 1, tl.int64) << (halvings - 1)
+    while step > 0:
+        later = tl.minimum(row + step, rows - 1)
+        row = tl.where(tl.load(offsets + later) <= position, later, row)
+        step = step >> 1
+    return row
+
+
+@triton.jit
+def _walk(terms, row_stride, in_row, picks, weights, first, count, WIDE: tl.constexpr, UNROLL: tl.constexpr):
+    """The sum of ``count`` terms from position ``first`` on, from left to right."""
+    total = tl.zeros(terms.shape, WIDE)
+    most = tl.max(count)
+    done = 0
+    while done < most:
+        # All loads of a round are issued before the first is needed.
+        picked, loaded = (), ()
+        for lane in tl.static_range(UNROLL):
+            pick = first + done + lane
+            if picks is not None:
+                pick = tl.load(picks + pick, done + lane < count, 0)
+            picked += (pick,)
+        for lane in tl.static_range(UNROLL):
+            term = tl.load(terms + picked[lane] * row_stride, (done + lane < count) & in_row, 0).to(WIDE)
+            if weights is not None:
+                term = term * tl.load(weights + first + done + lane, done + lane < count, 0)
+            loaded += (term,)
+        for lane in tl.static_range(UNROLL):
+            total += loaded[lane]
+        done += UNROLL
+    return total

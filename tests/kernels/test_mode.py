@@ -1,0 +1,102 @@
+"""Switching the kernels on and off, and the errors of what is still refused."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._decomp import decompositions
+from torch.nn import functional as F
+
+from lightning_det import deterministic_mode
+from lightning_det.kernels import Switches, explain_refusal
+from lightning_det.kernels.host import on_host
+from lightning_det.mode import Mode
+
+
+def unpool():
+    return F.max_unpool1d(torch.ones(1, 1, 1), torch.ones(1, 1, 1, dtype=torch.long), 2).tolist()
+
+
+def traces():
+    tables = [torch._C._dispatch_dump(name) for name in ("aten::scatter_add_", "aten::dropout", "aten::put_")]
+    python_kernels = dict(torch.ops.aten.dropout.default.py_kernels)
+    return tables, python_kernels, decompositions._upsample_linear_vec, torch.compiler.config.cache_key_tag
+
+
+def test_the_context_undoes_everything_also_when_nested():
+    before = traces()
+    with deterministic_mode(portable_dropout=True):
+        outer = Switches.read()
+        assert all(now != then for now, then in zip(traces(), before, strict=True))
+        with pytest.raises(KeyError), deterministic_mode(kernels=False):
+            assert traces() == before
+            raise KeyError
+        assert Switches.read() == outer == (True, True)
+        assert unpool() == [[[0, 1]]]
+    assert traces() == before
+
+
+def test_applying_is_idempotent_and_a_later_mode_wins():
+    before, mode = traces(), pickle.loads(pickle.dumps(Mode(portable_dropout=True)))
+    mode.apply()
+    once = traces()
+    mode.apply()
+    assert traces() == once != before
+    Mode(kernels=False).apply()
+    assert traces() == before
+
+
+def test_replacements_act_only_in_deterministic_mode(device, replaced):
+    index, ones = torch.zeros(3, dtype=torch.long, device=device), torch.ones(3, device=device)
+    with replaced() as served:
+        torch.use_deterministic_algorithms(False)
+        assert ones.scatter_add(0, index, ones).tolist() == [4, 1, 1]
+        assert not served
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        assert ones.scatter_add(0, index, ones).tolist() == [4, 1, 1]
+        assert served["scatter_add"] == 1
+
+
+def test_without_kernels_the_refusal_points_to_them():
+    with (
+        pytest.raises(RuntimeError, match=r"(?s)max_unpool.* does not have a deterministic.*kernels=True covers"),
+        deterministic_mode(kernels=False),
+    ):
+        unpool()
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_what_is_still_refused_gets_the_way_forward_once():
+    tensor = torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)
+    with deterministic_mode(fill_uninitialized_memory=True), pytest.raises(RuntimeError) as raised:
+        tensor.resize_(3)
+    explain_refusal(raised.value)
+    assert "does not have a deterministic implementation" in str(raised.value)
+    assert str(raised.value).count("pass warn_only=True to Deterministic()") == 1
+
+
+def test_other_errors_are_left_alone():
+    with pytest.raises(RuntimeError, match=r"^something else$"), deterministic_mode():
+        raise RuntimeError("something else")
+
+
+def test_the_round_trip_widens_half_precision():
+    results = on_host(lambda grad, index, count: (grad * count, grad[index]), torch.ones(2).half(), torch.tensor([1]), 3)
+    assert [(result.dtype, result.tolist()) for result in results] == [(torch.half, [3, 3]), (torch.half, [1])]
+    assert on_host(lambda grad: (grad + 2048) - 2048, torch.ones(1).half()).item() == 1
+
+
+def test_importing_changes_nothing_and_applying_loads_no_extras():
+    program = """
+import sys, torch
+before = torch._C._dispatch_dump("aten::put_")
+import lightning_det.kernels
+assert torch._C._dispatch_dump("aten::put_") == before and not torch.are_deterministic_algorithms_enabled()
+loaded = set(sys.modules)
+lightning_det.kernels.Switches(True, True).write()
+assert torch._C._dispatch_dump("aten::put_") != before
+assert not {"torchvision", "triton"} & (set(sys.modules) - loaded) and not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
