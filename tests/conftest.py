@@ -1,7 +1,33 @@
+import os
+import threading
+
 import pytest
 import torch
+
+from lightning_det import deterministic_mode
+
+pytest.register_assert_rewrite("tests.support")
+torch.set_num_threads(1)
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask PyPI on import
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks():
+    """`Deterministic()` and `seed_everything` change the process for good, so each test gets it back as it was."""
+    variables, threads = dict(os.environ), torch.get_num_threads()
+    with deterministic_mode():
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.deterministic = False
+        if not torch.cuda.is_available():
+            os.environ.pop("CUBLAS_WORKSPACE_CONFIG")
+        os.environ.pop("HOROVOD_FUSION_THRESHOLD")
+        yield
+    os.environ.clear()
+    os.environ.update(variables)
+    torch.set_num_threads(threads)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("lightning_det")]

@@ -1,0 +1,1 @@
+"""Models, data and helpers that the tests share."""
