@@ -1,0 +1,1 @@
+"""The part of `check` that runs inside the processes of the script."""

@@ -1,0 +1,120 @@
+"""The plain state that the script's objects, classes, closures and modules hold, such as a counter."""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_det.diagnose.owners import owner_of
+from lightning_det.fingerprint import fingerprint
+from lightning_det.resume.discovery import attributes_of, walk
+from lightning_det.resume.plain import NotPlainError, on_host, pack, unpack
+from lightning_det.resume.streams import named_callbacks
+
+_LARGEST_BYTES = 64 * 2**20
+# What Lightning keeps in a module, and the hooks that are muted during a save.
+_NOT_THE_USERS = ("__", "_current_fx_name", "_metric_attributes", "on_")
+
+
+class _Slot(NamedTuple):
+    value: Any
+    assign: Callable[[Any], None]
+
+
+class Holdings:
+    """As they are now, under the names that the user would write."""
+
+    def __init__(self, trainer: Any, loaders: list[Any]) -> None:
+        self._device = trainer.strategy.root_device
+        callbacks = {name: item for name, item in named_callbacks(trainer).items() if not _is_frameworks(item)}
+        roots = {
+            "self": trainer.lightning_module,
+            "datamodule": trainer.datamodule,
+            **callbacks,
+            **{f"optimizers[{number}]": item for number, item in enumerate(trainer.optimizers)},
+            **{f"schedulers[{number}]": item.scheduler for number, item in enumerate(trainer.lr_scheduler_configs)},
+            **{"train_dataloader" + f"[{number}]" * (len(loaders) > 1): item for number, item in enumerate(loaders)},
+        }
+        self._slots = dict(itertools.chain(_in_objects(roots), _in_modules()))
+
+    def digests(self) -> dict[str, int]:
+        found = {}
+        for name, (value, _) in self._slots.items():
+            with suppress(NotPlainError):
+                found[name] = _digest(value)
+        return found
+
+    def packed(self, names: list[str]) -> dict[str, Any]:
+        found = {}
+        for name in names:
+            with suppress(NotPlainError):
+                found[name] = on_host(pack(self._slots[name].value, _LARGEST_BYTES))
+        return found
+
+    def give_back(self, packed: dict[str, Any]) -> None:
+        for name, stored in packed.items():
+            value = unpack(stored, self._device)
+            if name in self._slots:
+                _replace(self._slots[name], value)
+            elif (holder := self._slots.get(name.rpartition(".")[0])) is not None:  # made on first use
+                attributes_of(holder.value)[name.rpartition(".")[2]] = value
+
+
+def _digest(value: Any) -> int:
+    if isinstance(value, itertools.count | Counter):
+        return fingerprint(repr(value))
+    is_array = type(value) is torch.Tensor or (type(value) is np.ndarray and not value.dtype.hasobject)
+    return fingerprint(value if is_array else pack(value, _LARGEST_BYTES))
+
+
+def _replace(slot: _Slot, value: Any) -> None:
+    """A container is changed in place, since others may hold it too."""
+    if type(slot.value) is type(value) is list:
+        slot.value[:] = value
+    elif isinstance(slot.value, dict) and isinstance(value, dict):
+        slot.value.clear()
+        slot.value.update(value)
+    else:
+        slot.assign(value)
+
+
+def _is_frameworks(holder: Any) -> bool:
+    return owner_of(str(type(holder).__module__), "") in ("torch", "lightning")
+
+
+def _in_objects(roots: dict[str, Any]) -> Iterator[tuple[str, _Slot]]:
+    for name, holder, _ in walk(roots):
+        if name in roots:
+            yield name, _Slot(holder, lambda _: None)
+        hidden = (*_NOT_THE_USERS, "_") if _is_frameworks(holder) else _NOT_THE_USERS
+        attributes = attributes_of(holder)
+        children = attributes.get("_modules", {}) if issubclass(type(holder), torch.nn.Module) else {}
+        for key, value in (attributes | children).items():
+            if not str(key).startswith(hidden):
+                yield f"{name}.{key}", _Slot(value, partial(attributes.__setitem__, key))
+        if type(holder) is FunctionType:
+            for key, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+                with suppress(ValueError):  # not bound yet
+                    yield f"{name}.{key}", _Slot(cell.cell_contents, partial(setattr, cell, "cell_contents"))
+
+
+def _in_modules() -> Iterator[tuple[str, _Slot]]:
+    for module in list(sys.modules.values()):
+        scope = attributes_of(module)
+        name, file = scope.get("__name__"), scope.get("__file__")
+        if not (isinstance(name, str) and isinstance(file, str)) or owner_of(name, file) != "user":
+            continue
+        prefix = PurePath(file).stem if name.startswith("__") else name
+        classes = {key: item for key, item in scope.items() if issubclass(type(item), type) and item.__module__ == name}
+        for path, holder in {prefix: module, **{f"{prefix}.{key}": item for key, item in classes.items()}}.items():
+            for key, value in list(vars(holder).items()):
+                if not key.startswith("__"):
+                    yield f"{path}.{key}", _Slot(value, partial(setattr, holder, key))

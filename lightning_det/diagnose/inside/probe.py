@@ -1,0 +1,185 @@
+"""The callback that does one rank's part of a job: it saves midway, traces, stops the run and reports."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+
+from lightning_det.callback import Callback, Deterministic
+from lightning_det.diagnose.inside.holdings import Holdings
+from lightning_det.diagnose.job import Files, Job, publish
+from lightning_det.diagnose.trace.tracer import Tracer
+from lightning_det.fingerprint import leaves
+from lightning_det.internals.loading import TRAIN
+from lightning_det.internals.logged import validation_metrics
+from lightning_det.resume import generators
+from lightning_det.run import Run
+
+
+class Probe(Callback):
+    """Stands first among the callbacks, so that the script's own do nothing after the last step."""
+
+    def __init__(self, job: Job, deterministic: Deterministic, *, is_added: bool) -> None:
+        self._job, self._deterministic = job, deterministic
+        self._save_at, self._stop_at = job.save_at, job.stop_at
+        self._notes: dict[str, Any] = {"is_added": is_added, "validations": 0, "epoch_ends": 0}
+        self._tracer: Tracer | None = None
+        self._tracing = ExitStack()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Spawned workers may be sent the whole trainer.
+        return object, ()
+
+    @property
+    def _run(self) -> Run:
+        assert self._deterministic._run
+        return self._deterministic._run
+
+    def _holdings(self) -> Holdings:
+        return Holdings(self._run.trainer, self._run.loading.users_loaders())
+
+    def _state(self) -> dict[str, dict[str, int]]:
+        return {kind: dict(zip(*named, strict=True)) for kind, named in self._run.recorder.state().digests().items()}
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._notes["attributes_at_start"] = self._holdings().digests()
+        if not self._job.resumes:
+            self._trace_if_due()
+            return
+        resuming, source = self._run.resuming, Files(self._job.resumes)
+
+        def restore() -> None:
+            del resuming.restore
+            resuming.restore()
+            self._note_restore(source)
+
+        resuming.restore = restore  # type: ignore[method-assign]
+
+    def _note_restore(self, source: Files) -> None:
+        if (error := self._deterministic.report.divergence) and error.check == "restore":
+            fields = ("step", "epoch", "batch_idx", "rank", "kind", "names")
+            self._notes["not_restored"] = {name: getattr(error, name) for name in fields}
+        holdings = self._holdings()
+        self._notes["attributes_midway"] = holdings.digests()
+        if wanted := self._job.given_back:
+            stored = torch.load(source.attributes(self._run.ranks.rank), weights_only=True)
+            holdings.give_back({name: stored[name] for name in wanted if name in stored})
+        self._trace_if_due()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        done = self._run.position.batches - 1
+        if "start" not in self._notes:
+            self._note_start(trainer, done)
+        assert self._stop_at is not None
+        if done >= self._stop_at:
+            self._finish(done)
+        self._notes["epoch_ends"] = trainer.current_epoch - self._notes["first_epoch"]
+        if trainer.is_global_zero:
+            start = self._notes["start"]
+            publish(self._job.files.progress, [done - start, self._stop_at - start])
+        if self._tracer:
+            self._trace_state()
+            self._tracer.stage = f"batch {done}"
+            self._tracer.note_batch(leaves(batch, "batch").values)
+
+    def _note_start(self, trainer: Any, done: int) -> None:
+        run, steps, window = self._run, self._job.steps, trainer.accumulate_grad_batches
+        if self._stop_at is None:
+            self._save_at, self._stop_at = done + steps // 2 * window, done + steps * window
+        found = run.streams.globals | run.streams.held()
+        self._notes |= {
+            "start": done,
+            "save_at": self._save_at,
+            "stop_at": self._stop_at,
+            "first_epoch": trainer.current_epoch,
+            "seeds": [run.seeds.own, torch.initial_seed()],
+            "state_at_start": self._state(),
+            "generators": {name: generators.digest(item) for name, item in found.items()},
+            "data_generators": {
+                name: generators.digest(item) for name, item in run.loading.feeds[TRAIN].generators().items()
+            },
+        }
+
+    @torch.compiler.disable
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        if self._tracer:
+            self._tracer.note_result([loss])
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._tracer:
+            self._tracer.note_result([outputs.get("loss") if isinstance(outputs, dict) else None])
+        if self._run.position.batches == self._save_at and not self._job.resumes:
+            self._save(trainer)
+        self._trace_if_due()
+
+    def _save(self, trainer: Any) -> None:
+        trainer.save_checkpoint(self._job.files.checkpoint)
+        holdings, at_start = self._holdings(), self._notes["attributes_at_start"]
+        digests = holdings.digests()
+        changed = holdings.packed([name for name in digests if digests[name] != at_start.get(name)])
+        torch.save(changed, self._job.files.attributes(trainer.global_rank))
+        self._notes |= {"attributes_midway": digests, "kept": list(changed), "inexact": self._run.loading.flaw}
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._notes["validations"] += not trainer.sanity_checking
+        if self._tracer:
+            self._tracer.is_paused = not self._job.trace_validation
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._tracer:
+            self._tracer.is_paused = False
+            if self._job.trace_validation:
+                metrics = validation_metrics(trainer.fit_loop.epoch_loop.val_loop)
+                self._tracer.note_result([metrics.get(name) for name in _monitored(trainer)])
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._notes["epoch_ends"] += 1
+        self._finish(self._run.position.batches)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """Reached only by a `fit` that had nothing to do."""
+        self._report()
+
+    def _trace_if_due(self) -> None:
+        """A step's trace begins where the step before ended, since hooks and loading in between may be the cause."""
+        first, batches = self._job.trace_from, self._run.position.batches
+        if first is not None and batches >= first and not self._tracer:
+            self._tracer = Tracer(self._run.tensors.modules(), self._job.filler)
+            self._tracing.enter_context(self._tracer.tracing())
+        if self._tracer:
+            self._tracer.stage = f"before batch {batches}"
+
+    def _trace_state(self) -> None:
+        assert self._tracer
+        tensors = self._run.tensors
+        self._tracer.note_result([*tensors.parameters()[1], *tensors.buffers()[1], *tensors.optimizer_state()[1]])
+
+    def _finish(self, done: int) -> NoReturn:
+        run = self._run
+        if self._tracer:
+            self._trace_state()
+            self._tracing.close()
+            self._tracer.trace.write(self._job.files.trace(run.ranks.rank))
+        run.ledger.agree(final=True)
+        self._notes |= {"end": done, "state_at_end": self._state(), "monitored": _monitored(run.trainer)}
+        run.close()
+        self._report()
+
+    def _report(self) -> NoReturn:
+        """Then waits to be killed. An exit would run the rest of the script, which may write its results."""
+        run, path = self._run, self._run.trainer.ckpt_path
+        self._notes |= {
+            "ranks": run.ranks.size,
+            "ckpt_path": path and str(path),
+            "warnings": sorted(run.messages._said),
+        }
+        publish(self._job.files.notes(run.ranks.rank), self._notes)
+        while True:
+            threading.Event().wait()
+
+
+def _monitored(trainer: Any) -> list[str]:
+    """The metrics that decide when to stop, what to keep or which learning rate to take."""
+    watchers = (*trainer.callbacks, *trainer.lr_scheduler_configs)
+    return sorted({name for item in watchers if isinstance(name := getattr(item, "monitor", None), str)})

@@ -1,0 +1,1 @@
+"""`check`: starts the runs of a script, and reasons from what they recorded."""

@@ -1,0 +1,178 @@
+"""Each cause that `check` can name, in words, with its remedy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_det.diagnose.outcome import CannotTellError
+from lightning_det.diagnose.phrases import some
+from lightning_det.diagnose.runs.remedies import remedy_for
+from lightning_det.diagnose.trace.origins import Origin
+from lightning_det.ledger.finding import Finding
+
+Cause = dict[str, Any]
+_Found = tuple[int, Origin]
+
+_GLOBAL_GENERATORS = ("python", "numpy", "torch", "cuda")
+_SEED_FIRST = "Call seed_everything(42) at the top of the script, before the data and the model are built."
+_SEED_OWN = "Give it a seed where it is made, as in np.random.default_rng(42) or torch.Generator().manual_seed(42)."
+_OUTSIDE = "the clock, os.urandom, a generator made without a seed, or code that PyTorch does not see"
+_KEEP = (
+    "Keep such state in a buffer, derive it from global_step, or save and load it: in on_save_checkpoint and "
+    "on_load_checkpoint of the module, or in state_dict and load_state_dict of a callback or a data module."
+)
+
+
+def _cause(type_: str, summary: str, remedy: str, names: Sequence[str] = (), found: _Found | None = None) -> Cause:
+    place = found and (found[1].place["file"] or found[1].sort == "operator") and found[1].place | {"rank": found[0]}
+    return {"type": type_, "summary": summary, "names": list(names), "place": place or None, "remedy": remedy}
+
+
+def _what_differs(finding: Finding, initial: Sequence[str]) -> tuple[str, Sequence[str]]:
+    if initial:
+        return f"The initial weights differ ({some(initial)})", initial
+    kind = finding.kind
+    subject = {"batch": "The batch", "rng": "A generator", "lr": "The learning rate"}.get(kind)
+    names = finding.differing[kind]
+    return (f"{subject} differs ({some(names)})", names) if subject else ("A computation differs", ())
+
+
+def no_seed(seeds: list[list[int]], initial: Sequence[str], finding: Finding) -> Cause:
+    what, names = _what_differs(finding, initial)
+    one, other = next(pair for pair in zip(*seeds, strict=True) if pair[0] != pair[1])
+    # A generator that nobody seeded starts from 64 random bits.
+    why = "the script sets no seed" if max(one, other) >= 2**32 else f"the seed varies: it was {one}, then {other}"
+    return _cause("seed", f"{what}, and {why}.", _SEED_FIRST, names)
+
+
+def initial_state(names: Sequence[str], generators: Sequence[str]) -> Cause:
+    summary = f"The initial weights differ ({some(names)}), although there is a seed. "
+    summary += "Most likely they are drawn before the seed is set, or from a generator that it does not reach"
+    summary += f". These start from another state in each run: {some(generators)}." if generators else "."
+    return _cause("initial_state", summary, f"{_SEED_FIRST} Give any generator of your own a seed too.", names)
+
+
+def hash_seed(finding: Finding, initial: Sequence[str], found: _Found | None) -> Cause:
+    what, names = _what_differs(finding, initial)
+    summary = f"{what}, but not with PYTHONHASHSEED fixed: the script depends on the order of a set, or on hash()."
+    remedy = "Iterate over sorted(the_set), use zlib.crc32 in place of hash, or export PYTHONHASHSEED=0."
+    return _cause("hash_seed", summary, remedy, names, found)
+
+
+def data_generator(names: Sequence[str], finding: Finding) -> Cause:
+    summary = f"{_what_differs(finding, ())[0]}, and the data has an unseeded private generator: {some(names)}."
+    return _cause("generator", summary, _SEED_OWN, names)
+
+
+def generator(finding: Finding, found: _Found | None, differing_at_start: Sequence[str]) -> Cause:
+    names = finding.differing.get("rng", ())
+    if not names:
+        summary = "A random operator draws from a generator that is in another state: it is made without a seed."
+        return _cause("generator", summary, _SEED_OWN, (), found)
+    if not (unseeded := [name for name in names if name in differing_at_start]):
+        summary = f"The generator {some(names)} starts out equal, and is then reseeded or drawn from in another way."
+        remedy = "Do not reseed it from the clock or in on_train_start, and draw from it alike in every run."
+        return _cause("generator", summary, remedy, names, found)
+    if private := [name for name in unseeded if name not in _GLOBAL_GENERATORS]:
+        summary = f"The step draws from an unseeded private generator: {some(private)}."
+        return _cause("generator", summary, _SEED_OWN, private, found)
+    summary = f"The step draws from the global generator of {some(unseeded)}, which has no seed or is used unequally."
+    return _cause("generator", summary, _SEED_FIRST, unseeded, found)
+
+
+def batch(
+    finding: Finding, found: _Found | None, attributes: Sequence[str], generators: Sequence[str], *, is_resume: bool
+) -> Cause:
+    names = finding.differing.get("batch", ())
+    summary = f"The batch differs ({some(names)}). "
+    if is_resume:
+        summary += "The data depends on state that the checkpoint lacks"
+        return _cause("batch", summary + (f", perhaps {some(attributes)}." if attributes else "."), _KEEP, names, found)
+    if attributes:
+        summary += f"The data is built differently in each run: {some(attributes)}. "
+    if generators:
+        summary += f"These generators have no seed: {some(generators)}."
+    else:
+        summary += "Likely causes are a generator made without a seed, the clock, or the order of a folder's files."
+    remedy = "Call seed_everything(42) before the data is built, draw from the global generators, and sort file lists."
+    return _cause("batch", summary, remedy, names, found)
+
+
+def learning_rate(finding: Finding, attributes: Sequence[str]) -> Cause:
+    what, names = _what_differs(finding, ())
+    summary = f"{what}, with equal steps before it" + (f", and so does {some(attributes)}." if attributes else ".")
+    return _cause("lr", summary, "Let the schedule depend on the step, the epoch and logged metrics alone.", names)
+
+
+def operator(found: _Found, environment: dict[str, Any]) -> Cause:
+    place = found[1].place
+    summary = f"The operator {place['operator']} gives other outputs for equal inputs."
+    return _cause("operator", summary, remedy_for(place, environment), [place["operator"]], found)
+
+
+def uninitialized(found: _Found) -> Cause:
+    summary = "Uninitialized memory is read: the result depends on what lay in this new tensor."
+    return _cause("uninitialized", summary, "Allocate it with torch.zeros, or write all of it first.", (), found)
+
+
+def outside_value(finding: Finding, found: _Found, attributes: Sequence[str]) -> Cause:
+    origin = found[1]
+    values = f" ({origin.values[0]}, then {origin.values[1]})" if origin.values else ""
+    if origin.sort == "other rank":
+        summary = "A collective operation gives another result, although no rank's own results differed before it."
+    elif origin.sort == "older":
+        summary = "A tensor that was made before this step, or outside PyTorch, differs when it is first used."
+    else:
+        summary = f"A value from outside PyTorch differs as it enters{values}."
+    if attributes:
+        summary += f" The runs already begin with another {some(attributes)}."
+    if fields := finding.differing.get("batch"):
+        summary += f" The batch differs too ({some(fields)})."
+    remedy = f"Look for {_OUTSIDE}. Draw random values from a seeded generator."
+    return _cause("outside_value", summary, remedy, attributes, found)
+
+
+def other_path(found: _Found) -> Cause:
+    summary = "The runs take different paths through the code: only one does this, or they do it in another order."
+    return _cause("path", summary, f"Look at the condition or loop around it for {_OUTSIDE}.", (), found)
+
+
+def lost_attributes(names: Sequence[str]) -> Cause:
+    summary = f"The checkpoint lacks {some(names)}. With that given back by hand, the step matches."
+    return _cause("attribute", summary, _KEEP, names)
+
+
+def lost_state(found: _Found, suspects: Sequence[str]) -> Cause:
+    summary = "Whole runs agree here and a resumed one does not, so this uses state that the checkpoint lacks"
+    return _cause("state", summary + (f", perhaps {some(suspects)}." if suspects else "."), _KEEP, suspects, found)
+
+
+def not_restored(broken: dict[str, Any]) -> Cause:
+    summary = f"The checkpoint does not give back the {broken['kind']} state of {some(broken['names']) or 'the run'}."
+    remedy = "Look for a hook that drops it from the checkpoint, or that sets it again after the load."
+    return _cause("restore", summary, remedy, broken["names"])
+
+
+def environment(changes: Sequence[str]) -> Cause:
+    return _cause("environment", f"The environment differs: {'; '.join(changes)}.", "Give these settings fixed values.")
+
+
+def length(one: int, other: int) -> Cause:
+    summary = f"One run ended after {one} batches, and the other after {other}."
+    return _cause("length", summary, "Look for a stop that depends on the clock, or on state that is not saved.")
+
+
+def as_above() -> Cause:
+    return _cause("as_above", "The script does not repeat, which can explain this too.", "Fix that, and check again.")
+
+
+def not_found(suspects: Sequence[str]) -> Cause:
+    summary = "The difference did not come again while operators were traced."
+    summary += f" The checkpoint lacks {some(suspects)}." if suspects else ""
+    remedy = "It is rare, a race, or within compiled code, which a trace runs eagerly. Check without torch.compile."
+    return _cause("unknown", summary, remedy, suspects)
+
+
+def search_failed(error: CannotTellError) -> Cause:
+    last = (error.output or "").strip().rpartition("\n")[2]
+    summary = f"The search for the cause ended early: {error}" + (f" Its last output was: {last}" if last else "")
+    return _cause("unknown", summary, "Start from the first tensor that differs.")

@@ -1,0 +1,142 @@
+"""`lightning-det diff`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_det.diagnose.outcome import CannotTellError, Outcome
+from lightning_det.diagnose.phrases import counted, some
+from lightning_det.diagnose.stored.checkpoints import Checkpoint
+from lightning_det.diagnose.stored.comparison import Comparison, compare, described
+from lightning_det.diagnose.stored.ledgers import History, Tree
+from lightning_det.diagnose.stored.paths import open_path
+from lightning_det.ledger.record import KINDS
+
+
+@dataclass
+class _Side:
+    path: str
+    tree: Tree | None
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def at(cls, path: str, ledger_dirs: Sequence[str]) -> "_Side":
+        found = open_path(path)
+        if isinstance(found, Checkpoint):
+            return cls(path, found.ledger(ledger_dirs), found)
+        if len(found) > 1:
+            folders = ", ".join(str(tree.folder) for tree in found)
+            raise CannotTellError(f"{path} holds {len(found)} runs. Give one of them, here oldest first: {folders}")
+        return cls(path, found[0])
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        if self.checkpoint:
+            return next(iter(self.checkpoint.ranks.values()))["environment"]
+        return self.tree.history().tip.environment if self.tree else {}
+
+
+def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str]) -> Outcome:
+    a, b = _Side.at(path_a, ledger_dirs), _Side.at(path_b, ledger_dirs)
+    one, other = a.environment, b.environment
+    outcome: Outcome = {
+        "verdict": "unknown",
+        "a": {"path": a.path, "ledger": None},
+        "b": {"path": b.path, "ledger": None},
+        "environment": {
+            name: [one.get(name), other.get(name)] for name in one | other if one.get(name) != other.get(name)
+        },
+        "steps": 0,
+        "difference": None,
+        "training_difference": None,
+        "map": [],
+        "problems": [],
+        "notes": [],
+    }
+    if a.tree and b.tree:
+        _compare_ledgers(outcome, a.tree, b.tree)
+    for side in (a, b):
+        if not side.tree:
+            outcome["problems"].append(f"the ledger of {side.path} is missing. Give its folder with --ledger-dir")
+    if a.checkpoint and b.checkpoint:
+        _compare_seals(outcome, a.checkpoint, b.checkpoint)
+    if outcome["difference"]:
+        outcome["verdict"] = "different"
+    elif not outcome["problems"]:
+        outcome["verdict"] = "same"
+    return outcome
+
+
+def _compare_ledgers(outcome: Outcome, *trees: Tree) -> None:
+    a, b = (tree.history() for tree in trees)
+    comparison = compare(a, b)
+    outcome["steps"], outcome["map"] = len(comparison.batches), _map(comparison)
+    for key, finding in (("difference", comparison.first), ("training_difference", comparison.first_in_training)):
+        outcome[key] = finding and described(finding)
+    outcome["problems"] += dict.fromkeys(a.problems + b.problems)
+    if len(a.tip.ranks) != len(b.tip.ranks):
+        outcome["problems"].append("the runs have different numbers of ranks, so not all could be compared")
+    if not comparison.batches and not outcome["problems"]:
+        outcome["problems"].append("the ledgers have no training step in common")
+    for label, tree, history, alone in zip("ab", trees, (a, b), comparison.unmatched, strict=True):
+        outcome[label]["ledger"] = str(history.tip.folder)
+        outcome["notes"] += _notes(label.upper(), tree, history, sorted(alone))
+    if comparison.idle:
+        outcome["notes"].append(f"Generators that differ but were never drawn from: {some(sorted(comparison.idle))}.")
+
+
+def _notes(label: str, tree: Tree, history: History, alone: list[Any]) -> list[str]:
+    notes = []
+    if len(tree.branches) > 1 and not tree.chosen:
+        notes.append(
+            f"{label} has {len(tree.branches)} branches. This compares {history.tip.segment.name} and its ancestors; "
+            "give a branch's folder for another."
+        )
+    for noun, is_validation in (("step", False), ("validation", True)):
+        if steps := [when.step for when in alone if when.is_validation == is_validation]:
+            notes.append(
+                f"Not compared: {counted(len(steps), noun)} that only {label} has (steps {steps[0]}-{steps[-1]})."
+            )
+    return notes
+
+
+def _map(comparison: Comparison) -> list[dict[str, Any]]:
+    """Runs of steps that look alike. A validation joins the batch before it."""
+    batches: dict[int, tuple[int, dict[str, bool]]] = {}
+    for (batch, _), (when, kinds) in sorted(comparison.steps.items()):
+        batches.setdefault(batch, (when.step, {}))[1].update(kinds)
+    spans: list[dict[str, Any]] = []
+    for step, kinds in batches.values():
+        look = {
+            "same": [kind for kind in KINDS if kinds.get(kind) is False],
+            "different": [kind for kind in KINDS if kinds.get(kind)],
+        }
+        if not spans or any(spans[-1][key] != value for key, value in look.items()):
+            spans.append({"first_step": step, "last_step": step, "batches": 0, **look})
+        spans[-1].update(last_step=step, batches=spans[-1]["batches"] + 1)
+    return spans
+
+
+def _compare_seals(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None:
+    """Checkpoints of one moment show a difference even where the ledgers are missing or too sparse to."""
+    position = a.position
+    if outcome["difference"] or position != b.position:
+        return
+    for rank in sorted(a.ranks.keys() & b.ranks.keys()):
+        one, other = (side.ranks[rank]["now"]["seal"] for side in (a, b))
+        if kinds := [kind for kind in KINDS if one.get(kind) != other.get(kind)]:
+            outcome["difference"] = outcome["training_difference"] = {
+                "step": position["step"],
+                "epoch": position["epoch"],
+                "batch_idx": position["batches_in_epoch"],
+                "validation": False,
+                "rank": rank,
+                "ranks": [rank],
+                "kind": kinds[0],
+                "names": [],
+                "kinds": {kind: [] for kind in kinds},
+            }
+            outcome["notes"].append("This is from the checkpoints' own fingerprints. The runs may have parted earlier.")
+            return
+    if outcome["problems"]:
+        outcome["notes"].append("The checkpoints themselves carry equal fingerprints.")

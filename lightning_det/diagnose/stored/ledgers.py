@@ -1,0 +1,225 @@
+"""Finds the ledgers at a path, and reads a run's records along one branch."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from lightning_det.diagnose.outcome import CannotTellError
+from lightning_det.ledger.codec import PART_NAME, DamagedError, decode
+from lightning_det.ledger.reader import UnreadableError, divergence_mark, read_part
+from lightning_det.ledger.record import Record
+from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store
+
+_RANK_FOLDER = re.compile(r"rank(\d+)")
+# A record that this cuts short is left out, as after a kill.
+_BYTES_FOR_HEADER = 2**16
+
+
+class Folder(Store):
+    """Any folder. As a store it holds one segment, whatever the folder is called."""
+
+    def __init__(self, location: str) -> None:
+        try:
+            super().__init__(location)
+        except (ImportError, ValueError) as error:
+            raise CannotTellError(f"cannot open {location}: {error}") from error
+
+    def __str__(self) -> str:
+        return self.shown(self.root)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.root)
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.shown(posixpath.dirname(self.root) or "/"))
+
+    def child(self, name: str) -> "Folder":
+        return Folder(self.shown(f"{self.root}/{name}"))
+
+    def path(self, segment: Segment, rank: int, file: str) -> str:
+        return f"{self.root}/rank{rank}/{file}"
+
+    def listing(self, *inside: str) -> list[str]:
+        """Empty for a file, and for a folder that is closed to the user."""
+        try:
+            return self.names_in(*inside) if self.fs.isdir("/".join((self.root, *inside))) else []
+        except PermissionError:
+            return []
+
+    def children(self) -> list["Folder"]:
+        return list(map(self.child, self.listing()))
+
+    def parts(self) -> dict[int, list[str]]:
+        """The ledger files of each rank, in the order they were written."""
+        found = {}
+        for rank in filter(None, map(_RANK_FOLDER.fullmatch, self.listing())):
+            names = filter(None, map(PART_NAME.fullmatch, self.listing(rank[0])))
+            found[int(rank[1])] = [name[0] for name in sorted(names, key=lambda name: int(name[2]))]
+        return {rank: names for rank, names in sorted(found.items()) if names}
+
+
+@dataclass
+class Branch:
+    """One segment: what one call of `fit` recorded."""
+
+    folder: Folder
+    segment: Segment
+    parts: dict[int, list[str]]
+    header: dict[str, Any]
+    problems: dict[str, None] = field(default_factory=dict)  # grows as the records are read
+
+    @property
+    def first_batch(self) -> int:
+        return min(int(names[0].partition("-")[0]) for names in self.parts.values())
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return self.header.get("environment", {})
+
+    @property
+    def ranks(self) -> range:
+        return range(self.environment.get("world size", max(self.parts) + 1))
+
+    @property
+    def has_diverged(self) -> bool:
+        return any(divergence_mark(self.folder, self.segment, rank) is not None for rank in self.parts)
+
+    def continues(self, other: "Branch") -> bool:
+        return other is not self and self.segment.name.endswith(other.segment.suffix_of_continuations(self.first_batch))
+
+    def records(self, rank: int) -> Iterator[Record]:
+        names, where = self.parts.get(rank, []), self.folder.shown(self.folder.path(self.segment, rank, ""))
+        if not names or not names[0].endswith("-0.ledger"):
+            self.problems[f"the {'first ledger file' if names else 'ledger'} in {where} is missing"] = None
+        unread = iter(names)
+        name = next(unread, None)
+        while name:
+            try:
+                part = read_part(self.folder, self.segment, rank, name)
+            except UnreadableError as error:
+                self.problems[str(error)] = None
+                return
+            yield from part.records
+            following = next(unread, None)
+            if following and not part.next_name:
+                self.problems[f"the ledger file {where}{name} is cut short"] = None
+            elif following != part.next_name:
+                self.problems[f"the ledger file {where}{part.next_name} is missing"] = None
+            name = following
+
+
+@dataclass
+class History:
+    """A branch after its ancestors, each up to the batch at which the next took over."""
+
+    line: list[Branch]
+
+    @property
+    def tip(self) -> Branch:
+        return self.line[-1]
+
+    @property
+    def problems(self) -> list[str]:
+        return [problem for branch in self.line for problem in branch.problems]
+
+    def records(self, rank: int) -> Iterator[Record]:
+        for branch, heir in zip(self.line, self.line[1:], strict=False):
+            if rank in branch.ranks:
+                # A validation that was pending at the checkpoint is in both.
+                first = next(heir.records(rank), None) if rank in heir.ranks else None
+                end = min((heir.first_batch, False), first.when.order if first else (heir.first_batch, False))
+                yield from takewhile(lambda record: record.when.order < end, branch.records(rank))  # noqa: B023
+        yield from self.tip.records(rank)
+
+
+@dataclass
+class Tree:
+    """The branches of one run, oldest first. `chosen` is the one that a path pointed into."""
+
+    branches: list[Branch]
+    chosen: Branch | None = None
+
+    @property
+    def run(self) -> str:
+        return self.branches[0].segment.run
+
+    @property
+    def folder(self) -> Folder:
+        return self.branches[0].folder.parent
+
+    def parent_of(self, branch: Branch) -> Branch | None:
+        older = self.branches[: self.branches.index(branch)]
+        return next(filter(branch.continues, older), None)
+
+    def history(self, tip: Branch | None = None) -> History:
+        """By default of the newest branch that has something to say, be it a record or damage."""
+        telling = (item for item in reversed(self.branches) if next(item.records(0), None) or item.problems)
+        line = [tip or self.chosen or next(telling, self.branches[-1])]
+        while parent := self.parent_of(line[0]):
+            line.insert(0, parent)
+        return History(line)
+
+
+def _header(folder: Folder, parts: dict[int, list[str]]) -> dict[str, Any]:
+    """From the first file that has one. Damage is reported when the records are read."""
+    for rank, names in parts.items():
+        for name in names:
+            try:
+                with folder.fs.open(f"{folder.root}/rank{rank}/{name}", "rb") as file:
+                    return decode(file.read(_BYTES_FOR_HEADER)).header
+            except (DamagedError, OSError):
+                continue
+    return {}
+
+
+def _branch(folder: Folder, run: str | None, name: str | None) -> Branch | None:
+    """The files are trusted for what is None: the user may have renamed the folder that they pointed at."""
+    if not (parts := folder.parts()):
+        return None
+    header = _header(folder, parts)
+    name = name or str(header.get("segment", folder.name))
+    return Branch(folder, Segment(run or str(header.get("run", folder.parent.name)), name), parts, header)
+
+
+def tree_in(folder: Folder, run: str | None = None) -> Tree | None:
+    """Only names with a dash can be those of segments."""
+    branches: list[Branch] = []
+    for child in folder.children():
+        if "-" in child.name and (branch := _branch(child, run, child.name)):
+            run = branch.segment.run
+            branches.append(branch)
+    return Tree(branches) if branches else None
+
+
+def _tree_around(chosen: Branch) -> Tree:
+    siblings = tree_in(chosen.folder.parent, chosen.segment.run)
+    others = [
+        branch
+        for branch in (siblings.branches if siblings else ())
+        if branch.header.get("segment", branch.segment.name) == branch.segment.name != chosen.segment.name
+        and branch.header.get("run", chosen.segment.run) == chosen.segment.run
+        and branch.folder.root != chosen.folder.root
+    ]
+    return Tree(sorted([*others, chosen], key=lambda branch: branch.segment.name), chosen)
+
+
+def trees_at(place: Folder) -> list[Tree]:
+    """For a ledger file, the folder of a rank, segment or run, a `ledger_dir`, or a `default_root_dir`."""
+    if PART_NAME.fullmatch(place.name):
+        place = place.parent
+    if _RANK_FOLDER.fullmatch(place.name) and place.parent.parts():
+        place = place.parent
+    if branch := _branch(place, None, None):
+        return [_tree_around(branch)]
+    if tree := tree_in(place):
+        return [tree]
+    for store in (place.child(DEFAULT_FOLDER), place):
+        runs = (tree_in(child, child.name if child.child(child.name).parts() else None) for child in store.children())
+        if trees := list(filter(None, runs)):
+            return trees
+    return []

@@ -1,0 +1,113 @@
+"""Whether the tensors in a checkpoint still match the fingerprints that were taken when it was saved.
+
+A seal holds one tag for each live tensor, made of its name and its digest. So a stored tensor is intact if its tag is
+there. It has been altered if its tag is not, while one of the seal's is left over.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lightning_det.diagnose.phrases import counted, some
+from lightning_det.diagnose.stored.checkpoints import Checkpoint
+from lightning_det.diagnose.stored.shards import stored_shards
+from lightning_det.fingerprint import fingerprint, leaves
+from lightning_det.ledger.seal import seal_of
+from lightning_det.ledger.tensors import _WRAPPERS
+
+
+def _tag(name: str, digest: int) -> str:
+    return seal_of({"param": ((name,), [digest])})["param"]["tags"]
+
+
+def _sealed(checkpoint: Checkpoint, kind: str, ranks: list[int]) -> set[str]:
+    width, found = len(_tag("", 0)), set[str]()
+    for rank in ranks:
+        tags = checkpoint.ranks[rank]["now"]["seal"].get(kind, {}).get("tags", "")
+        found.update(tags[at : at + width] for at in range(0, len(tags), width))
+    return found
+
+
+def _stored(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
+    contents = checkpoint.contents
+    # Lightning's WeightAveraging stores the average as the model, and the live weights beside it.
+    state = contents.get("current_model_state") or contents.get("state_dict", {})
+    for name, value in stored_shards(checkpoint.place) if checkpoint.is_folder else state.items():
+        if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+            yield _WRAPPERS.sub("", name), value
+
+
+def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, Any]:
+    """`ledger_names` are those of the live tensors, if known. They tell an altered tensor from an added one."""
+    ranks = list(checkpoint.ranks)
+    owns = [checkpoint.ranks[rank]["now"] for rank in ranks]
+    are_shards = any(own["seal"].get("param") != owns[0]["seal"].get("param") for own in owns) and not any(
+        kind == "param" for own in owns for kind, _ in own["tensors"]
+    )
+    parameters = _sealed(checkpoint, "param", ranks)
+    sealed = parameters | _sealed(checkpoint, "buffer", ranks)
+    # The entry has its own copy of what differs by rank, or of what a resume goes back to.
+    copies = [(name, value) for own in owns for (kind, name), value in own["tensors"].items() if kind != "optimizer"]
+    superseded = {name for _, name in owns[0]["tensors"]}
+    found, intact, strays, memory = set(), dict[str, None](), dict[str, Any](), set()
+    try:
+        for is_copy, tensors in ((True, copies), (False, _stored(checkpoint))):
+            for name, value in tensors:
+                tags = {_tag(name, fingerprint(value))}
+                if are_shards and not tags <= sealed and not checkpoint.is_folder and value.dim():
+                    tags = {_tag(name, fingerprint(shard)) for shard in value.chunk(len(ranks))}
+                if tags <= sealed:
+                    found |= tags
+                    intact[name] = None
+                    memory.add(None if checkpoint.is_folder else _memory_of(value))
+                elif is_copy or name not in superseded:
+                    strays[name] = _memory_of(value)
+    except Exception as error:  # a damaged shard fails in any way
+        return _verdict("unknown", f"the stored tensors cannot be read ({type(error).__name__}: {error})")
+    # A tied weight is stored under each of its names, and sealed under the first.
+    unknown = [name for name, place in strays.items() if place not in memory]
+    altered = [name for name in unknown if name in ledger_names or (not ledger_names and sealed - found)]
+    if altered and are_shards and not parameters & found:
+        return _verdict("unknown", "the ranks fingerprinted shards that are cut otherwise than the stored tensors")
+    if not are_shards:
+        altered += _altered_optimizer_state(checkpoint, [*intact, *strays])
+    if altered:
+        return _verdict("different", f"do not match their fingerprints: {some(altered)}", altered)
+    if not intact:
+        return _verdict("unknown", "none of the fingerprinted tensors is stored under its name")
+    reason = f"match their fingerprints ({counted(len(intact), 'tensor')})"
+    if (absent := len(parameters - found)) and not are_shards:
+        reason += f"; the checkpoint leaves out {counted(absent, 'parameter')}"
+    return _verdict("same", reason + (f"; without a fingerprint: {some(unknown)}" if unknown else ""))
+
+
+def _verdict(verdict: str, reason: str, names: list[str] | None = None) -> dict[str, Any]:
+    return {"verdict": verdict, "reason": reason, "names": names or []}
+
+
+def _memory_of(tensor: torch.Tensor) -> Any:
+    return (tensor.data_ptr(), tensor.shape) if tensor.layout == torch.strided else id(tensor)
+
+
+def _altered_optimizer_state(checkpoint: Checkpoint, names: list[str]) -> list[str]:
+    """An optimizer stores its state by number, so each entry is tried with each name, the likeliest first."""
+    sealed, found, strays = _sealed(checkpoint, "optimizer", list(checkpoint.ranks)), set(), []
+    for own in checkpoint.ranks.values():
+        copies = own["now"]["tensors"].items()
+        found |= {_tag(name, fingerprint(value)) for (kind, name), value in copies if kind == "optimizer"}
+    optimizers = checkpoint.contents.get("optimizer_states", [])
+    count = sum(len(group["params"]) for optimizer in optimizers for group in optimizer.get("param_groups", []))
+    names, at = names + [f"optimizer parameter {number}" for number in range(count)], 0
+    for number, optimizer in enumerate(optimizers):
+        for index, state in optimizer.get("state", {}).items():
+            for key, value in state.items() if isinstance(state, dict) else ():
+                inside = leaves(value, str(key))
+                for path, leaf in zip(inside.names, inside.values, strict=True):
+                    digest = leaf if isinstance(leaf, int) else fingerprint(leaf)
+                    turns = (turn % len(names) for turn in range(at, at + len(names)))
+                    tags = ((turn, _tag(f"{names[turn]}.{path}", digest)) for turn in turns)
+                    at, tag = next((pair for pair in tags if pair[1] in sealed and pair[1] not in found), (at, ""))
+                    found.add(tag)
+                    strays += [] if tag else [f"optimizer_states[{number}]['state'][{index!r}].{path}"]
+    return strays if sealed - found else []

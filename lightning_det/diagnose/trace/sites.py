@@ -1,0 +1,72 @@
+"""Where in the user's code an operator is called."""
+
+import linecache
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_det.diagnose.owners import owner_of
+
+# Above these, the stack tells how training or the backward pass was started, and nothing about the operator.
+_OUTERMOST = ("_run_stage", "_engine_run_backward")
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_CUSTOM_OPERATORS_FUNCTION = "GeneratedBackwardFor"
+
+
+class Line(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+    is_users: bool
+
+
+class Site(NamedTuple):
+    """`lines` begins with the innermost. The first `inside` of them lie within the autograd.Function `function`."""
+
+    lines: tuple[Line, ...]
+    phase: str
+    module: str | None
+    function: str | None
+    inside: int
+
+
+class Sites:
+    """Numbers the sites, since most operators share theirs with others."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._modules = {
+            id(module): f"{prefix.rstrip('.')} ({type(module).__name__})" if prefix else type(module).__name__
+            for prefix, module in modules.items()
+        }
+        self.numbers: dict[Site, int] = {}
+
+    def current(self) -> int | None:
+        """None for this package's own work, such as the ledger's."""
+        lines: list[Line] = []
+        phase, module, function, inside, is_called_by_torch = "forward", None, None, 0, True
+        frame: FrameType | None = sys._getframe(2)
+        while frame and frame.f_code.co_name not in _OUTERMOST:
+            code, name = frame.f_code, str(frame.f_globals.get("__name__"))
+            owner = owner_of(name, code.co_filename)
+            if owner == "lightning_det" and is_called_by_torch:
+                return None
+            is_called_by_torch = is_called_by_torch and owner == "torch"
+            if owner in ("user", "library"):
+                source = linecache.getline(code.co_filename, frame.f_lineno).strip()
+                lines.append(Line(code.co_filename, frame.f_lineno, code.co_name, source, owner == "user"))
+            if code is _APPLY and not function:
+                function, inside = frame.f_locals["cls"].__name__, len(lines)
+            elif name.startswith("torch.utils.data."):
+                phase = "loading"
+            elif not module and phase == "forward" and code.co_varnames[:1] == ("self",):
+                holder: Any = frame.f_locals.get("self")
+                module = self._modules.get(id(holder))
+                phase = "optimizer" if issubclass(type(holder), torch.optim.Optimizer) else phase
+            frame = frame.f_back
+        if function and function.startswith(_CUSTOM_OPERATORS_FUNCTION):
+            function = None
+        return self.numbers.setdefault(Site(tuple(lines), phase, module, function, inside), len(self.numbers))

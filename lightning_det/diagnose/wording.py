@@ -1,0 +1,161 @@
+"""Each command's outcome as text."""
+
+import os
+from typing import Any
+
+from lightning_det.diagnose.outcome import Outcome
+from lightning_det.diagnose.phrases import counted, some
+from lightning_det.diagnose.screen import Screen
+from lightning_det.ledger.record import KINDS
+
+_STYLES = {"same": "bold green", "different": "bold red", "unknown": "bold yellow"}
+_ANSWERS = {"same": "yes", "different": "no", "unknown": "cannot tell"}
+_MAP_ROWS = 24
+_CALLERS = 3
+
+
+def print_check(screen: Screen, outcome: Outcome) -> None:
+    ranks = f" on all {outcome['ranks']} ranks" if outcome["ranks"] > 1 else ""
+    for question, answer in (("Repeats", outcome["repeats"]), ("Resumes", outcome["resumes"])):
+        screen.line(f"{question}: {_ANSWERS[answer['verdict']]}", _STYLES[answer["verdict"]])
+        if answer["verdict"] == "same":
+            screen.field("Same", f"{_steps(answer)}, bit for bit{ranks}")
+        if answer["harmless"]:
+            screen.field("Except", f"{_kinds(answer['harmless'])}, with no effect on the training in these steps")
+        if answer["reason"]:
+            screen.field("Reason", answer["reason"])
+        if answer["difference"]:
+            _print_difference(screen, answer["difference"], "First at")
+            _print_cause(screen, answer["cause"])
+    _print_notes(screen, outcome["notes"])
+
+
+def _print_cause(screen: Screen, cause: dict[str, Any]) -> None:
+    screen.field("Cause", cause["summary"], "bold")
+    if place := cause["place"]:
+        doing = [place["operator"], place["phase"], place["node"] and f"in {place['node']}", f"rank {place['rank']}"]
+        screen.field("Operator", ", ".join(filter(None, doing)))
+        for label, key in (("Module", "module"), ("Function", "function")):
+            screen.fields(label, filter(None, [place[key]]))
+        screen.fields("Line", [_line(place)] if place["file"] else [])
+        screen.fields("Inside", map(_line, place["inside"]))
+        screen.fields("Called from", map(_line, place["callers"][:_CALLERS]))
+    screen.field("Remedy", cause["remedy"])
+
+
+def _line(line: dict[str, Any]) -> str:
+    return f"{line['file'].removeprefix(os.path.join(os.getcwd(), ''))}:{line['line']}  {line['source']}"
+
+
+def print_diff(screen: Screen, outcome: Outcome) -> None:
+    verdict = outcome["verdict"]
+    headline = {
+        "same": f"Same: {counted(outcome['steps'], 'step')} that both runs recorded, bit for bit.",
+        "different": "Different.",
+        "unknown": "Cannot tell.",
+    }
+    screen.line(headline[verdict], _STYLES[verdict])
+    screen.field("A", outcome["a"]["path"])
+    screen.field("B", outcome["b"]["path"])
+    screen.fields("Problem", outcome["problems"])
+    if difference := outcome["difference"]:
+        _print_difference(screen, difference, "First at")
+        if not (training := outcome["training_difference"]):
+            screen.field("Training", "the losses, gradients and state are the same in all compared steps")
+        elif training != difference:
+            _print_difference(screen, training, "Training at")
+    if changed := outcome["environment"]:
+        rows = ([name, *("-" if value is None else value for value in pair)] for name, pair in changed.items())
+        screen.table(["Environment", "A", "B"], rows)
+    else:
+        screen.field("Environment", "no difference")
+    if verdict == "different" and outcome["map"]:
+        _print_map(screen, outcome["map"])
+    _print_notes(screen, outcome["notes"])
+
+
+def _print_difference(screen: Screen, at: dict[str, Any], label: str) -> None:
+    moment = (
+        f"{'the validation at ' * at['validation']}step {at['step']} (epoch {at['epoch']}, batch {at['batch_idx']})"
+    )
+    screen.field(label, f"{moment} on rank{'s' * (len(at['ranks']) > 1)} {some(list(map(str, at['ranks'])))}")
+    later = [kind for kind in at["kinds"] if kind != at["kind"]]
+    screen.field("Differs", _kinds({at["kind"]: at["names"]}) + (f"; also {', '.join(later)}" if later else ""))
+
+
+def _kinds(kinds: dict[str, list[str]]) -> str:
+    return "; ".join(kind if names in ([], [kind]) else f"{kind} ({some(names)})" for kind, names in kinds.items())
+
+
+def _print_map(screen: Screen, spans: list[dict[str, Any]]) -> None:
+    kinds = [kind for kind in KINDS if any(kind in span["same"] + span["different"] for span in spans)]
+    # The rows that matter begin just before the first difference.
+    first = max(next((at for at, span in enumerate(spans) if span["different"]), 0) - 2, 0)
+    shown = spans[first : first + _MAP_ROWS]
+    rows = (
+        [_range(span), *("X" if kind in span["different"] else "=" if kind in span["same"] else "" for kind in kinds)]
+        for span in shown
+    )
+    screen.table(["Steps", *kinds], rows)
+    hidden = len(spans) - len(shown)
+    screen.line("X differs, = is the same." + (f" --json has {counted(hidden, 'more row')}." if hidden else ""))
+
+
+def print_show(screen: Screen, outcome: Outcome) -> None:
+    if outcome["type"] == "ledger":
+        for run in outcome["runs"]:
+            screen.line(f"Ledger {run['folder']}", "bold")
+            _print_setting(screen, run)
+            _print_branches(screen, run)
+        return
+    at, weights, verifiable = outcome["position"], outcome["weights"], outcome["verifiable"]
+    screen.line(f"Checkpoint {outcome['path']}", "bold")
+    screen.field(
+        "Position", f"step {at['step']}, epoch {at['epoch']}, {at['batches_in_epoch']} batches in ({at['phase']})"
+    )
+    screen.fields("Not exact", filter(None, [outcome["inexact"]]))
+    screen.field("Weights", weights["reason"], _STYLES[weights["verdict"]])
+    screen.field("To verify", verifiable["problem"] or _steps(verifiable))
+    _print_setting(screen, outcome)
+    if run := outcome["ledger"]:
+        screen.field("Ledger", run["folder"])
+        _print_branches(screen, run)
+
+
+def _print_setting(screen: Screen, run: dict[str, Any]) -> None:
+    screen.field("Seed", "not recorded" if run["seed"] is None else run["seed"])
+    screen.field("Ranks", run["ranks"])
+    screen.field("Generators", ", ".join(run["generators"]))
+    screen.fields("Environment", (f"{name}: {value}" for name, value in run["environment"].items()))
+
+
+def _print_branches(screen: Screen, run: dict[str, Any]) -> None:
+    screen.fields("Problem", run["problems"])
+    numbers = {branch["name"]: number for number, branch in enumerate(run["branches"], 1)}
+    rows = (
+        [
+            numbers[branch["name"]],
+            f"{numbers[branch['parent']]} at batch {branch['from_batch']}" if branch["parent"] else "",
+            _steps(branch),
+            ", ".join(filter(None, ["diverged" * branch["diverged"], "this one" * branch["chosen"]])),
+            branch["name"],
+        ]
+        for branch in run["branches"]
+    )
+    screen.table(["Branch", "Continues", "Recorded", "", "Folder"], rows)
+
+
+def _range(span: dict[str, Any]) -> str:
+    first, last = span["first_step"], span["last_step"]
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def _steps(span: dict[str, Any]) -> str:
+    """A ledger's steps are training batches, of which several share one `global_step` under accumulation."""
+    count = span["steps"]
+    return f"{counted(count, 'step')} (global_step {_range(span)})" if count else "no steps"
+
+
+def _print_notes(screen: Screen, notes: list[str]) -> None:
+    for note in ["", *notes] if notes else ():
+        screen.line(note)
