@@ -7,11 +7,12 @@ import torch
 
 from lightning_det.handback import Handback
 from lightning_det.internals.versions import warn_if_untested
+from lightning_det.kernels import explain_refusal
 from lightning_det.ledger.report import Report
 from lightning_det.messages import Messages
 from lightning_det.mode import Mode
 from lightning_det.namespaces import in_every_namespace
-from lightning_det.options import Options, Policy
+from lightning_det.options import Options, Policy, naming_valid_arguments
 from lightning_det.resume.entry import ENTRY_KEY
 from lightning_det.run import Run
 
@@ -36,6 +37,7 @@ class Deterministic(Callback):
         portable_dropout: Draw the same dropout masks on CPU and GPU.
     """
 
+    @naming_valid_arguments
     def __init__(
         self,
         *,
@@ -110,4 +112,5 @@ class Deterministic(Callback):
             self._run.resuming.load(checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        explain_refusal(exception)
         self._handback.raise_in_place_of(exception, trainer.strategy)

@@ -1,12 +1,15 @@
 """The arguments of `Deterministic`, checked at construction."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from functools import wraps
+from typing import Literal, ParamSpec, get_args
 
 import fsspec
 
 Policy = Literal["auto", "raise", "warn"]
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,17 @@ class Options:
         for switch in (option.name for option in fields(self) if option.type is bool):
             if not isinstance(getattr(self, switch), bool):
                 raise ValueError(f"{switch} must be True or False, not {getattr(self, switch)!r}.")
+
+
+def naming_valid_arguments(constructor: Callable[P, None]) -> Callable[P, None]:
+    """Python's own error names only the unknown argument. A `**kwargs` would hide the signature from LightningCLI."""
+
+    @wraps(constructor)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        valid = [option.name for option in fields(Options)]
+        if unknown := [name for name in kwargs if name not in valid]:
+            advice = " To set the seed, call seed_everything(...) before you build the model." * ("seed" in unknown)
+            raise TypeError(f"Deterministic has no argument {unknown[0]!r}. It takes {', '.join(valid)}.{advice}")
+        constructor(*args, **kwargs)
+
+    return checked

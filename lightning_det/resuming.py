@@ -17,7 +17,10 @@ from lightning_det.snapshot import Snapshot
 if TYPE_CHECKING:
     from lightning_det.run import Run
 
-_FOREIGN = "was saved without lightning_det, so it has no generators or data position and the resume is not exact"
+_FOREIGN = (
+    "was saved without lightning_det, so it has no generators or data position and this resume is not exact. "
+    "Resumes from later checkpoints will be"
+)
 
 
 class Resuming:
@@ -49,7 +52,7 @@ class Resuming:
         entry = entry_in(checkpoint, self._path)
         if entry and entry["writer"] == run.identity:  # the Tuner goes back to its own checkpoint
             return
-        if not entry or not any(entry["ranks"]):
+        if not entry:
             self.is_foreign = True
             return
         self._entry, self._stored_optimizers = entry, checkpoint.get("optimizer_states", [])
@@ -71,11 +74,8 @@ class Resuming:
                 break
 
     def begin_foreign(self) -> None:
-        run = self._run
-        reason = f"the checkpoint {self._path} {_FOREIGN}"
-        run.messages.warn(f"{reason}. Checkpoints from here on will be.")
-        run.ledger.start_replay(None, {}, reason)
-        run.ledger.agree()
+        self._run.ledger.start_replay(None, {}, f"the checkpoint {self._path} {_FOREIGN}")
+        self._run.ledger.agree()
 
     def restore(self) -> None:
         run, entry, saved = self._run, self._entry, self.snapshot
@@ -103,15 +103,14 @@ class Resuming:
         flaw = entry["inexact"] or next(filter(None, (flaw for _, flaw in found)), None)
         place, unverifiable = place_of(entry, rank), None
         if flaw:
-            unverifiable = f"the checkpoint {self._path} is not exact: {flaw}"
-            run.messages.warn(f"{unverifiable}. This run may differ from one that was never interrupted.")
+            unverifiable = f"the checkpoint {self._path} is not exact: {flaw}. This run may differ from a whole one"
         elif differing := self._restore_differences(saved):
             when = run.steps.when(run.position.batches)._replace(batch_idx=run.position.batch_idx + 1)
-            ledger.add_finding(Finding("restore", when, (rank,), differing))
+            ledger.add_finding(Finding("restore", when, (rank,), differing, checkpoint=str(self._path)))
             place = None
         elif entry["ledger"] and not place:
-            unverifiable = "the run that saved the checkpoint could not write its ledger"
-        ledger.start_replay(place, environment, unverifiable)
+            unverifiable = f"the run that saved {self._path} could not write its ledger, so no step can be compared"
+        ledger.start_replay(place, environment, unverifiable, self._path)
         ledger.open(run.position.batches, environment, None if flaw else segment_of(entry))
 
     def _restore_differences(self, saved: Snapshot) -> dict[str, tuple[str, ...]]:

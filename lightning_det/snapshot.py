@@ -6,6 +6,7 @@ from lightning_det.internals import callbacks
 from lightning_det.internals import position as at
 from lightning_det.internals.logged import capture_logged, restore_logged
 from lightning_det.resume.metrics import capture_metrics, restore_metrics
+from lightning_det.resume.pruning import capture_pruning, restore_pruning
 
 if TYPE_CHECKING:
     from lightning_det.run import Run
@@ -27,6 +28,7 @@ def take(run: "Run", point: at.Point) -> Snapshot:
         "generators_before_batch": run.generators_before_batch if point.phase == at.BATCH_START else None,
         "gradients": run.gradients.capture(accumulating=accumulating),
         "modes": run.modes.capture(),
+        "pruning": capture_pruning(run.tensors.modules()),
         "attributes": run.attributes.capture(),
         "metrics": capture_metrics(trainer),
         "logged": logged,
@@ -54,6 +56,7 @@ def give_back(run: "Run", saved: Snapshot) -> None:
     callbacks.rewind(trainer, saved.get("rewind", {}))
     callbacks.restore_checkpointers(trainer, saved["checkpointers"])
     run.position.load_validation_counts(saved["position"])
+    restore_pruning(run.tensors.modules(), saved["pruning"], lambda: callbacks.repeat_lottery_reset(trainer))
     run.attributes.restore(saved["attributes"])
     run.modes.restore(saved["modes"])
     run.extra_tensors.restore(saved["tensors"], trainer.strategy.root_device)

@@ -122,6 +122,13 @@ def rearm_weight_averaging(trainer: Any, at_epoch: Any, *, epoch_started: bool) 
             buffer.copy_(buffers[name])
 
 
+def repeat_lottery_reset(trainer: Any) -> None:
+    """ModelPruning's first reset makes its copy of the initial weights share memory with the trained ones."""
+    for callback in _of_kind(trainer, in_every_namespace("callbacks.ModelPruning")).values():
+        if callback._use_lottery_ticket_hypothesis is True:
+            callback.apply_lottery_ticket_hypothesis()
+
+
 def capture_batch_sizes(trainer: Any) -> dict[str, int]:
     finders = _of_kind(trainer, _BATCH_SIZE_FINDERS).values()
     return {finder._batch_arg_name: finder.optimal_batch_size for finder in finders}

@@ -269,6 +269,14 @@ class Precision(Mixin):
         super()._clip_gradients(model, optimizer, *arguments, **options)
 
 
+class CheckpointConnector(Mixin):
+    def restore_model(self) -> None:
+        """Lightning converts the module only after loading it, which would round float64 weights to float32."""
+        if self._loaded_checkpoint and self.trainer.precision == "64-true":
+            self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
+        super().restore_model()
+
+
 class Trainer(Mixin):
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, *arguments: Any, **options: Any) -> None:
         with self._det.saving.around_save(weights_only=bool(weights_only)) as allowed:
@@ -296,5 +304,6 @@ def mixins_for(trainer: Any) -> dict[str, tuple[Any, type]]:
         "manual": (epoch_loop.manual_optimization, Optimization),
         "validation": (epoch_loop.val_loop, ValidationLoop),
         "precision": (trainer.precision_plugin, Precision),
+        "checkpoints": (trainer._checkpoint_connector, CheckpointConnector),
         "signals": (trainer._signal_connector, DeferringSignalConnector),
     }

@@ -47,6 +47,7 @@ class Finding:
     differing: dict[str, tuple[str, ...]]
     compared: tuple[str, ...] = ()
     matched_steps: tuple[int, int] | None = None
+    checkpoint: str = ""
 
     @property
     def kind(self) -> str:
@@ -106,7 +107,7 @@ class Finding:
         if environment_changes:
             return "Equal bits are promised only in an equal environment."
         if self.check == "restore":
-            return "The checkpoint was altered or lacks this state, or a hook changed it after it was loaded."
+            return f"The checkpoint {self.checkpoint} was altered or lacks this state, or a hook changed it on loading."
         return _CAUSES[self.kind] + _CHECK
 
 

@@ -49,11 +49,13 @@ class Ledger:
     def _warn(self, text: str) -> None:
         self._messages.warn(text, any_rank=True)
 
-    def start_replay(self, place: Place | None, environment: dict[str, Any], unverifiable: str | None) -> None:
+    def start_replay(
+        self, place: Place | None, environment: dict[str, Any], unverifiable: str | None, checkpoint: Any = None
+    ) -> None:
         reference = None
         if place and not unverifiable:
             try:
-                reference = find_reference(self.store, place, environment)
+                reference = find_reference(self.store.holding(place.segment, checkpoint), place, environment)
             except UnreadableError as error:
                 unverifiable = f"{error}. The state was restored, but the steps after it cannot be compared"
         self._replay = Replay(self._ranks.rank, reference, unverifiable)

@@ -4,6 +4,8 @@ import os
 import secrets
 import time
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -42,10 +44,19 @@ def part_name(first_batch: int, serial: int) -> str:
 
 
 class Store:
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], *, is_default: bool = False) -> None:
+        self._is_default = is_default
         self.fs, root = fsspec.core.url_to_fs(os.fspath(location))
         self.root: str = root.rstrip("/")
         self.is_local = isinstance(self.fs, LocalFileSystem)
+
+    def holding(self, segment: Segment, checkpoint: Any) -> "Store":
+        """Some launchers give each job a new root folder. The default ledger then lies above the checkpoint."""
+        if self._is_default and self.is_local and checkpoint:
+            for folder in (Path(self.root).parent, *Path(checkpoint).absolute().parents):
+                if os.path.isdir(folder / DEFAULT_FOLDER / segment.run / segment.name):
+                    return Store(folder / DEFAULT_FOLDER)
+        return self
 
     def path(self, segment: Segment, rank: int, file: str) -> str:
         return f"{self.root}/{segment.run}/{segment.name}/rank{rank}/{file}"

@@ -56,6 +56,7 @@ class Verdict:
         restored = "the state matches the checkpoint's fingerprints"
         if problem := next(filter(None, (progress.unverifiable for progress in everyones)), None):
             report.status, report.reason = "unverifiable", problem
+            self._messages.warn(f"{problem}.")
         elif slowest.matched and slowest.steps:
             first, last = slowest.steps
             count = f"{slowest.matched} replayed step{'s' * (slowest.matched > 1)}"

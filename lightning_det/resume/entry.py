@@ -10,16 +10,25 @@ from lightning_det.resume.keys import KEY_VERSION
 
 ENTRY_KEY = "lightning_det"
 FORMATS = {"checkpoint": 1, "fingerprint": FINGERPRINT_VERSION, "keys": KEY_VERSION, "ledger": LEDGER_VERSION}
+_KEYS = ("formats", "writer", "seed", "world_size", "batch_sizes", "inexact", "ledger", "ranks")
 
 
 def entry_in(checkpoint: dict[str, Any], path: Any) -> dict[str, Any] | None:
     entry = checkpoint.get(ENTRY_KEY)
-    for name, version in entry["formats"].items() if entry else ():
+    if entry is None:
+        return None
+    for name, version in entry.get("formats", {}).items():
         if version > FORMATS.get(name, 0):
             raise RuntimeError(
                 f"The checkpoint {path} has {name} format {version}, and this lightning-det reads only up to "
                 f"{FORMATS.get(name, 0)}. Upgrade lightning-det to resume from it."
             )
+    lacking = [key for key in _KEYS if key not in entry] or ["the state of any rank"] * (not any(entry["ranks"]))
+    if lacking:
+        raise RuntimeError(
+            f"The checkpoint {path} is damaged: its {ENTRY_KEY!r} entry lacks {lacking[0]}. Resume from another "
+            "checkpoint, or delete that entry to resume from this one inexactly."
+        )
     return entry
 
 

@@ -40,7 +40,8 @@ class Streams:
         self._validation_keys = GeneratorKeys()
 
     def _paths(self) -> dict[str, Path]:
-        return generator_paths(users_objects(self._trainer) | {"optimizers": self._trainer.optimizers})
+        found = generator_paths(users_objects(self._trainer) | {"optimizers": self._trainer.optimizers})
+        return {f"self.{name}" if name in self.globals else name: path for name, path in found.items()}
 
     def held(self) -> Generators:
         return {name: path.resolve() for name, path in self._paths().items()}
@@ -81,7 +82,7 @@ class Streams:
 
     def _install(self, name: str, generator: Any) -> None:
         """For a generator that the module makes on first use, which has not happened yet in this process."""
-        holder, _, attribute = name.rpartition(".")
+        holder, _, attribute = name.removeprefix("self.").rpartition(".")
         module = self._trainer.lightning_module.get_submodule(holder)
         if not attribute.isidentifier() or getattr(module, attribute, None) is not None:
             raise AttributeError(name)

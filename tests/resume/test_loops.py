@@ -201,13 +201,6 @@ class OnlyUnfrozen(Model):
         return torch.optim.Adam([parameter for parameter in self.parameters() if parameter.requires_grad], 0.01)
 
 
-class Tunable(Model):
-    lr, batch_size = 0.01, 2
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), self.lr)
-
-
 def with_callback(name, *arguments, **options):
     return lambda: [getattr(pl.callbacks, name)(*arguments, **options)]
 
@@ -245,7 +238,7 @@ RECIPES = {
     "activation checkpointing": validated(Recomputes),
     "compiled": validated(Compiled),
     "skipped steps": validated(Skips),
-    "epochs ended early": validated(EndsEpochEarly),
+    "epochs ended early": validated(EndsEpochEarly, val_check_interval=2),
     "sparse gradients": validated(Sparse, accumulate_grad_batches=3, val_check_interval=2),
     "lazy module": Recipe(Lazy, val=validation, trainer={"num_sanity_val_steps": 0}),
     "early stopping": replace(
@@ -265,6 +258,10 @@ RECIPES = {
     ),
     "finetuning": replace(validated(OnlyUnfrozen), callbacks=lambda: [Finetuning()]),
     "pruning": replace(validated(), callbacks=with_callback("ModelPruning", "random_unstructured", amount=0.1)),
+    "pruning by size": replace(
+        validated(check_val_every_n_epoch=2, max_epochs=4),
+        callbacks=with_callback("ModelPruning", "l1_unstructured", parameter_names=["weight"], amount=0.2),
+    ),
     "tqdm bar": replace(validated(enable_progress_bar=True), callbacks=with_callback("TQDMProgressBar")),
     "rich bar": replace(validated(enable_progress_bar=True), callbacks=with_callback("RichProgressBar")),
 }

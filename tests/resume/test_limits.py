@@ -1,0 +1,47 @@
+"""What cannot be made exact is said once, at the start."""
+
+from datetime import timedelta
+
+import pytest
+
+from tests.support.data import shuffled, validation
+from tests.support.model import Model
+from tests.support.namespace import pl
+from tests.support.runs import Recipe, train
+
+
+class Wrapper:
+    def __init__(self):
+        self.inner = shuffled(num_workers=1, persistent_workers=True)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+class KeepsAnObject(Model):
+    def on_train_epoch_start(self):
+        self.schedule = iter(range(9))
+
+
+LIMITS = {
+    "in_order=False": Recipe(train=lambda: shuffled(num_workers=2, in_order=False)),
+    "a Wrapper keeps persistent workers": Recipe(train=Wrapper),
+    "self.schedule, which cannot go into a checkpoint": Recipe(KeepsAnObject),
+}
+if not pl.__version__.startswith("2.5"):
+    LIMITS["val_check_interval is a time"] = Recipe(val=validation, trainer={"val_check_interval": timedelta(hours=1)})
+
+
+@pytest.mark.parametrize("cause", LIMITS)
+def test_is_said_once(tmp_path, cause):
+    with pytest.warns(UserWarning, match=cause) as warned:
+        train(tmp_path, LIMITS[cause])
+    assert sum("lightning_det:" in str(warning.message) for warning in warned) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_its_resume_is_neither_verified_nor_stopped(tmp_path):
+    recipe = Recipe(train=Wrapper)
+    resumed = train(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[8])
+    assert (resumed.report.status, resumed.trainer.global_step) == ("unverifiable", 12)
+    assert "persistent workers" in resumed.report.reason

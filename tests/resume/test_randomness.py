@@ -1,0 +1,162 @@
+"""Keyed loading keeps the meaning of the user's pipeline, and training does not depend on how it is loaded."""
+
+import random
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from tests.support.data import BATCH, ROWS, Rows, StatefulStream, Stream, shuffled, validation
+from tests.support.model import Model
+from tests.support.runs import Recipe, prepare, train
+
+
+def rows_by_epoch(run):
+    epochs = sorted({epoch for epoch, _ in run.model.seen})
+    return [torch.cat([batch for seen_in, batch in run.model.seen if seen_in == epoch]) for epoch in epochs]
+
+
+class Holding(Rows):
+    def __init__(self, generator):
+        super().__init__()
+        self.generator = generator
+
+    def noise(self):
+        return self.generator.random()
+
+
+SOURCES = {
+    "no workers": shuffled,
+    "persistent workers": partial(shuffled, num_workers=2, persistent_workers=True),
+    "own generator": lambda: shuffled(generator=torch.Generator().manual_seed(1)),
+    "private generator": lambda: DataLoader(Holding(random.Random(1)), BATCH, shuffle=True, num_workers=2),
+    "stream": lambda: DataLoader(Stream(), BATCH, num_workers=2, persistent_workers=True),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_each_sample_comes_once_in_a_new_order_with_new_noise(tmp_path, source):
+    epochs = rows_by_epoch(train(tmp_path, Recipe(train=SOURCES[source], save=None)))
+    orders = [rows[:, 0].tolist() for rows in epochs]
+    assert [sorted(order) for order in orders] == [list(range(ROWS))] * 3
+    assert all(one != other for one, other in combinations(orders, 2))
+    plain = Rows(augmented=False)
+    noise = torch.stack([row - plain[int(row[0])] for row in torch.cat(epochs)])[:, 1]
+    assert len(set(noise.round(decimals=6).tolist())) == 3 * ROWS
+
+
+class Draws(Dataset):
+    def __len__(self):
+        return 600
+
+    def __getitem__(self, index):
+        return torch.tensor([random.random(), np.random.rand(), torch.rand(()).item(), index, 0])
+
+
+def test_the_libraries_batches_and_epochs_draw_independently(tmp_path):
+    first, second, _ = rows_by_epoch(train(tmp_path, Recipe(train=lambda: DataLoader(Draws(), 6), save=None)))
+    columns = torch.cat([first[:, :3], second[:, :3], first[:, :3].roll(6, 0)], 1).T
+    assert (torch.corrcoef(columns) - torch.eye(9)).abs().max() < 0.2
+    assert (columns.mean(1) - 0.5).abs().max() < 0.06
+
+
+def test_training_is_the_same_for_any_workers(tmp_path):
+    settings = [{}, {"num_workers": 1}, {"num_workers": 3}, {"num_workers": 3, "persistent_workers": True}]
+    settings += [{"num_workers": 1, "persistent_workers": True, "prefetch_factor": 7}]
+    weights = {train(tmp_path, Recipe(train=partial(shuffled, **options), save=None)).weights for options in settings}
+    assert len(weights) == 1
+
+
+class DrawsInValidation(Model):
+    def __init__(self):
+        super().__init__()
+        self.own = torch.Generator().manual_seed(2)
+
+    def loss(self, batch):
+        return super().loss(batch + torch.rand(1, generator=self.own) + torch.rand(1) + random.random())
+
+    def on_validation_start(self):
+        self.note("drawn", torch.rand(1), np.random.rand(), torch.rand(1, generator=self.own))
+
+
+@pytest.mark.parametrize(("options", "kinds"), [({}, 1), (None, 4)], ids=["keyed", "stock control"])
+def test_training_is_the_same_for_any_validation(tmp_path, options, kinds):
+    settings = [{"limit_val_batches": 0}, {"num_sanity_val_steps": 0}, {"val_check_interval": 1}, {"max_epochs": 3}]
+    recipe = Recipe(DrawsInValidation, val=validation, save=None, options=options)
+    assert len({train(tmp_path, recipe, **trainer).weights for trainer in settings}) == kinds
+
+
+def test_each_validation_sees_the_same_randomness(tmp_path):
+    journal = train(tmp_path, Recipe(DrawsInValidation, val=validation, save=None)).model.journal
+    drawn = [event[4:] for event in journal if event[0] == "drawn"]
+    assert drawn == drawn[:1] * 3
+
+
+def test_saving_changes_nothing(tmp_path):
+    assert train(tmp_path, Recipe(save=None)).state == train(tmp_path, Recipe()).state
+
+
+@pytest.mark.parametrize(("seeds", "paired"), [((1, 1), True), ((1, 2), False)])
+def test_equally_seeded_loaders_stay_paired(tmp_path, seeds, paired):
+    def loaders():
+        shuffling = [torch.Generator().manual_seed(seed) for seed in seeds]
+        datasets = [Holding(np.random.default_rng(seed)) for seed in seeds]
+        return [
+            DataLoader(rows, BATCH, shuffle=True, generator=own) for rows, own in zip(datasets, shuffling, strict=True)
+        ]
+
+    seen = train(tmp_path, Recipe(train=loaders, save=None)).model.seen
+    assert [torch.equal(*batch) for _, batch in seen] == [paired] * 12
+
+
+class Inspects(Model):
+    def on_train_epoch_end(self):
+        loader = self.trainer.train_dataloader
+        self.found = loader, dict(vars(loader)), len(list(loader))
+
+
+class AsksItsWorker(Rows):
+    def noise(self):
+        assert get_worker_info().dataset is self
+        return self.offset
+
+
+def set_offset(worker_id):
+    get_worker_info().dataset.offset = 0
+
+
+def test_the_users_objects_stay_theirs(tmp_path):
+    loader = DataLoader(AsksItsWorker(), BATCH, shuffle=True, num_workers=1, worker_init_fn=set_offset)
+    attributes = dict(vars(loader))
+    assert train(tmp_path, Recipe(Inspects, lambda: loader, save=None)).model.found == (loader, attributes, 4)
+    assert (type(loader), vars(loader)) == (DataLoader, attributes)
+
+
+class Counted(Rows):
+    def __init__(self):
+        super().__init__()
+        self.loaded = []
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("kind", [Counted, StatefulStream])
+def test_skipped_samples_are_not_loaded(tmp_path, kind, capsys):
+    source = train(tmp_path, Recipe(train=lambda: DataLoader(kind(), BATCH))).checkpoints[2]
+    dataset = kind()
+    train(tmp_path, Recipe(train=lambda: DataLoader(dataset, BATCH)), "resumed", source, max_epochs=1)
+    assert dataset.loaded == [12, 13, 14, 15]
+    assert "Replaying" not in capsys.readouterr().err
+
+
+def test_a_stream_without_state_shows_its_replay(tmp_path, capsys):
+    recipe = Recipe(train=lambda: DataLoader(Stream(), BATCH))
+    resumed = prepare(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[2])
+    assert "Replaying" not in capsys.readouterr().err
+    resumed.fit()
+    assert "Replaying the data stream" in capsys.readouterr().err
