@@ -53,13 +53,14 @@ def max_unpool(self: Tensor, indices: Tensor, output_size: Sequence[int], *windo
     # PyTorch refuses before it looks at the arguments, so their faults have to be named here.
     if (indices.dtype, indices.shape, indices.device) != (torch.int64, self.shape, self.device):
         raise RuntimeError(
-            f"max_unpool{spatial}d: expected int64 indices of shape {list(self.shape)} on {self.device}, as max pooling "
-            f"returns them, but got {indices.dtype} of shape {list(indices.shape)} on {indices.device}."
+            f"max_unpool{spatial}d: expected int64 indices of shape {list(self.shape)} on {self.device}, as max "
+            f"pooling returns them, but got {indices.dtype} of shape {list(indices.shape)} on {indices.device}."
         )
     if self.ndim - spatial not in (1, 2) or 0 in self.shape[1:] or len(output_size) != spatial or min(output_size) < 0:
         raise RuntimeError(
             f"max_unpool{spatial}d: expected an input of {spatial + 1} or {spatial + 2} dimensions, of which only the "
-            f"first may be empty, and {spatial} non-negative output sizes, but got {list(self.shape)} and {output_size}."
+            f"first may be empty, and {spatial} non-negative output sizes, but got {list(self.shape)} and "
+            f"{output_size}."
         )
     values, places = self.flatten(-spatial), indices.flatten(-spatial)
     numbers = torch.arange(values.size(-1), device=self.device).expand_as(places)

@@ -19,10 +19,8 @@ def _median(skip_nan: bool, self: Tensor, dim: int, keepdim: bool = False) -> tu
 
     is_nan = values.isnan()
     numbers = size - is_nan.sum(dim, keepdim=True)
-    if skip_nan:
-        rank = (numbers.where(numbers > 0, size) - 1) // 2
-    else:
-        rank = numbers.where(numbers < size, (size - 1) // 2)
+    # NaNs sort last. A row that has one and must not skip it, or that has nothing else, gives its first NaN.
+    rank = ((numbers - 1) // 2).where(numbers > 0 if skip_nan else numbers == size, numbers)
     # A radix sort would order NaNs by their sign and payload.
     keys = values.masked_fill(is_nan, math.nan) if values.is_floating_point() else values
     indices = torch.argsort(keys, dim=dim, stable=True).gather(dim, rank)

@@ -16,7 +16,7 @@ _OVERLAPS_ITSELF = 1
 def update_in_place(plan: Plan, target: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     if torch._debug_has_internal_overlap(target) == _OVERLAPS_ITSELF:
         return None
-    shared = [arg for arg in args if isinstance(arg, Tensor) and torch._C._is_alias_of(arg, target)]
+    shared = [arg for arg in args if isinstance(arg, Tensor) and _share_storage(arg, target)]
     if any(_surely_overlap(arg, target) for arg in shared):
         return None
     if (update := plan(target, *args, **kwargs)) is None:
@@ -41,7 +41,9 @@ def update_copy(plan: Plan, original: Tensor, *args: Any, **kwargs: Any) -> Tens
 def serving(operator: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """``function`` itself or, if the operator has ``out=`` arguments, a function that fills them with its results."""
     name, _, overload = operator.partition(".")
-    outputs = [argument.name for argument in torch._C._get_schema(f"aten::{name}", overload).arguments if argument.is_out]
+    outputs = [
+        argument.name for argument in torch._C._get_schema(f"aten::{name}", overload).arguments if argument.is_out
+    ]
 
     def fill(*args: Any, **kwargs: Any) -> Any:
         targets = [kwargs.pop(output) for output in outputs]
@@ -69,6 +71,10 @@ def _write(name: str, target: Tensor, value: Tensor) -> Tensor:
             )
         target.resize_(value.shape)
     return target.copy_(value)
+
+
+def _share_storage(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def _surely_overlap(first: Tensor, second: Tensor) -> bool:

@@ -83,7 +83,8 @@ def kernel(function: Callable[..., Any], stock: Callable[..., Any]) -> Callable[
             add_way_forward(error, kernels=True)
             raise
 
-    return run
+    # Where a compiled function falls back to eager calls, Dynamo would go on to trace this Python kernel.
+    return torch._disable_dynamo(run)
 
 
 @contextmanager

@@ -5,14 +5,11 @@ Coordinates are computed in the precision of the forward kernel, so the gradient
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import decompositions
 
 from lightning_det.kernels.registry import replaces
 from lightning_det.kernels.segments import accumulator
@@ -24,25 +21,6 @@ def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return near.where(distance <= 1, far).where(distance < 2, 0)
-
-
-def bypass_decomposition(undo: ExitStack) -> None:
-    """Make ``F.interpolate`` call the bilinear and trilinear operators, until ``undo`` is closed.
-
-    In deterministic mode it avoids them on a GPU, in Python, for a decomposition that is several times slower.
-    """
-    decomposition = getattr(decompositions, "_upsample_linear_vec", None)
-    if decomposition is None:
-        return
-    operators = {4: torch._C._nn.upsample_bilinear2d, 5: torch._C._nn.upsample_trilinear3d}
-
-    def resize(input: Tensor, *options: Any) -> Tensor:
-        if input.is_cuda and input.is_floating_point() and input.ndim in operators:
-            return operators[input.ndim](input, *options)
-        return decomposition(input, *options)
-
-    decompositions._upsample_linear_vec = resize
-    undo.callback(setattr, decompositions, "_upsample_linear_vec", decomposition)
 
 
 def _backward(
@@ -109,13 +87,14 @@ def _antialiased(radius: int, outputs: Tensor, size: int, step: float, align_cor
     return Taps(positions.where(positions < end, size), weights / totals.where(totals != 0, 1))
 
 
+def _enter(name: str, taps: Callable[..., Taps], follows_layout: bool = False) -> None:
+    replaces(name, f"{name}.grad_input")(partial(_backward, taps, follows_layout))
+
+
 # Which operators give a channels-last gradient is part of their contract with torch.compile.
-for _name, _taps, _follows_layout in [
-    ("upsample_linear1d_backward", _linear, False),
-    ("upsample_bilinear2d_backward", _linear, True),
-    ("upsample_trilinear3d_backward", _linear, False),
-    ("upsample_bicubic2d_backward", _cubic, False),
-    ("_upsample_bilinear2d_aa_backward", partial(_antialiased, 1), True),
-    ("_upsample_bicubic2d_aa_backward", partial(_antialiased, 2), True),
-]:
-    replaces(_name, f"{_name}.grad_input")(partial(_backward, _taps, _follows_layout))
+_enter("upsample_linear1d_backward", _linear)
+_enter("upsample_bilinear2d_backward", _linear, follows_layout=True)
+_enter("upsample_trilinear3d_backward", _linear, follows_layout=True)
+_enter("upsample_bicubic2d_backward", _cubic)
+_enter("_upsample_bilinear2d_aa_backward", partial(_antialiased, 1), follows_layout=True)
+_enter("_upsample_bicubic2d_aa_backward", partial(_antialiased, 2))

@@ -1,8 +1,8 @@
 """The ordered segment sum in Triton. Importing this module imports Triton.
 
 One thread adds the terms of one sum in order, and nothing is reduced across threads, so the tiling changes only the
-speed. A first launch sums the full pieces of long segments in parallel, which keeps skewed indices fast. Each full piece
-covers exactly one position that is a multiple of the piece length, and that multiple numbers its partial sum.
+speed. A first launch sums the full pieces of long segments in parallel, which keeps skewed indices fast. Each full
+piece covers exactly one position that is a multiple of the piece length, and that multiple numbers its partial sum.
 """
 
 # Triton reads annotations as its own types.

@@ -49,7 +49,9 @@ def baddbmm(self: Tensor, batch1: Tensor, batch2: Tensor, *, beta: complex = 1, 
     return _scaled_sum(self, _batched_product(batch1, batch2), batch1.dtype, beta, alpha)
 
 
-def _scaled_sum(base: Tensor, product: Tensor | None, dtype: torch.dtype, beta: complex, alpha: complex) -> Tensor | None:
+def _scaled_sum(
+    base: Tensor, product: Tensor | None, dtype: torch.dtype, beta: complex, alpha: complex
+) -> Tensor | None:
     if product is None or (base.layout, base.dtype, base.device) != (torch.strided, dtype, product.device):
         return None
     sizes = zip(reversed(base.shape), reversed(product.shape), strict=False)

@@ -9,6 +9,7 @@ from torch.library import Library
 from lightning_det.kernels import (  # noqa: F401 (importing a family enters its operators in the registry)
     average_pooling,
     counting,
+    detours,
     dropout,
     embedding,
     losses,
@@ -60,7 +61,7 @@ def _switch(install: Installer, on: bool) -> None:
 def _install_kernels(undo: ExitStack) -> None:
     registry.register(_library("aten", undo))
     vision.register(_library("torchvision", undo))
-    resizing.bypass_decomposition(undo)
+    detours.close(undo)
 
 
 def _install_dropout(undo: ExitStack) -> None:

@@ -71,7 +71,9 @@ def avg_pool3d():
 def max_pool3d():
     for window in [(2,), (3, 1), (3, 2, 1), (2, 2, 0, 2), (2, 3, 1, 2), ((2, 3, 2), (2, 1, 3), 0, 1, True)]:
         yield on(F.max_pool3d, (2, 2, 6, 7, 8), *window)
-    yield from (on(F.max_pool3d, shape, 3, 1) for shape in [(2, 5, 5, 5), (0, 2, 4, 4, 4)])
+    yield on(F.max_pool3d, (0, 2, 4, 4, 4), 3, 1)
+    # The CPU's forward kernel refuses an unbatched volume that looks like a channels-last image.
+    yield lambda s: F.max_pool3d(s.leaf(2, 5, 5, 5).contiguous(), 3, 1)
 
 
 def fractional_max_pool():
@@ -91,8 +93,8 @@ def max_unpool():
         pool, unpool = getattr(F, f"max_pool{spatial}d"), getattr(F, f"max_unpool{spatial}d")
 
         def case(s, pool=pool, unpool=unpool, batch=batch, size=[7] * spatial, window=window):
-            values, indices = pool(s.constant(*batch, 2, *size), *window, return_indices=True)
-            return unpool(s.track(values), indices, *window, output_size=size)
+            values, indices = pool(s.constant(*batch, 2, *size).contiguous(), *window, return_indices=True)
+            return unpool(s.track(s.arrange(values)), indices, *window, output_size=size)
 
         yield case
 
@@ -110,8 +112,7 @@ def resize(mode, spatial, **options):
 def pad(mode):
     for padding in [(3, 6), (-2, 3), (6, 6, 5, 0), (1, -1, -1, 4), (2, 1, 0, 3, 4, 4)]:
         for batch in [(2,), (), (0,)]:
-            # F.pad would take a decomposition for replication on a GPU.
-            yield on(torch._C._nn.pad, (*batch, 3, *(5, 6, 7)[-len(padding) // 2 :]), padding, mode)
+            yield on(F.pad, (*batch, 3, *(5, 6, 7)[-len(padding) // 2 :]), padding, mode)
 
 
 def grid_sample(spatial):
@@ -128,6 +129,7 @@ def grid_sample(spatial):
     image, points = (3, *[4] * spatial), (*[3] * spatial, spatial)
     yield lambda s: F.grid_sample(s.leaf(0, *image), s.leaf(0, *points), align_corners=False)
     yield lambda s: F.grid_sample(s.leaf(2, *image), s.constant(2, *points), align_corners=False)
+    yield lambda s: F.grid_sample(s.leaf(2, *image), s.leaf(2, *points) + 5, align_corners=False)
     yield lambda s: F.grid_sample(s.constant(2, *image), s.leaf(2, *points), align_corners=False)
 
 
@@ -138,12 +140,16 @@ def nll_loss():
             weight = s.constant(4).abs() + 1 if weighted else None
             target = s.index(5, 3, *shape)
             target = target.where(target < 4, ignored)
-            return F.nll_loss(s.leaf(3, 4, *shape).contiguous(), target, weight, ignore_index=ignored, reduction=reduction)
+            return F.nll_loss(
+                s.leaf(3, 4, *shape).contiguous(), target, weight, ignore_index=ignored, reduction=reduction
+            )
 
         yield case
     for reduction in ("mean", "sum"):
         yield lambda s, r=reduction: F.nll_loss(s.constant(0, 4, 2, 2), s.index(4, 0, 2, 2), reduction=r)
-        yield lambda s, r=reduction: F.nll_loss(s.constant(2, 4, 2, 2), s.index(1, 2, 2, 2), ignore_index=0, reduction=r)
+        yield lambda s, r=reduction: F.nll_loss(
+            s.constant(2, 4, 2, 2), s.index(1, 2, 2, 2), ignore_index=0, reduction=r
+        )
 
 
 def embedding_bag():
@@ -184,7 +190,9 @@ def scatter(reduce):
             source = s.track(source.to(s.dtype))
             if reduce == "sum" and include_self:
                 return target.scatter_add(dim, index, source)
-            return target.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+            # PyTorch has no complex derivative of scatter_reduce.
+            with torch.set_grad_enabled(not s.dtype.is_complex):
+                return target.scatter_reduce(dim, index, source, reduce, include_self=include_self)
 
         yield case
     yield lambda s: s.constant(4, 6, 5).scatter_reduce(1, s.index(6, 3, 9, 2).int(), s.constant(5, 10, 4), reduce)
@@ -246,7 +254,9 @@ def median():
             values = s.constant(6, 9)
             if s.dtype.is_floating_point:
                 values[1, 4:6], values[2], values[3, 0] = torch.nan, torch.nan, -torch.nan
-            return function(values, 1)[part]
+            median, indices = function(values, 1)
+            # PyTorch leaves open which index a row of nothing but NaNs gives.
+            return values.gather(1, indices[:, None]) if part else median
 
         yield with_nans
 
@@ -254,7 +264,8 @@ def median():
 def scans():
     for shape, dim in [((513,), 0), ((1, 3000, 1), 1)]:
         yield lambda s, shape=shape, dim=dim: s.track(s.constant(*shape).sgn() / 128 + 1).cumprod(dim)
-        yield on(torch.logcumsumexp, shape, dim)
+        # The gradient is PyTorch's formula over this operator, and too rough to compare in half precision.
+        yield lambda s, shape=shape, dim=dim: s.constant(*shape).logcumsumexp(dim)
     yield lambda s: (s.constant(600).sgn() / 128 + 1).cumprod_(0)
 
 

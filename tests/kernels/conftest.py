@@ -20,7 +20,7 @@ def device(request):
 
 @pytest.fixture
 def replaced(device, monkeypatch):
-    """A context in which the replacements serve `device`, even the CPU. It counts the calls that they did not decline."""
+    """A context in which the replacements serve `device`, even the CPU. It counts the calls they take."""
     served = Counter()
 
     def counting(entry):

@@ -27,7 +27,9 @@ CONTENDED = {
     "index_add": lambda s: rough(s, 50, 32).index_add(0, s.index(50, 100_000), rough(s, 100_000, 32)),
     "bincount": lambda s: s.index(5, 200_000).bincount(s.constant(200_000) / 3.3),
     "bicubic": lambda s: F.interpolate(rough(s, 4, 8, 10, 10), 130, mode="bicubic"),
-    "cudnn grid_sample": lambda s: F.grid_sample(rough(s, 4, 8, 9, 9), s.constant(4, 99, 99, 2) / 2.1, align_corners=True),
+    "cudnn grid_sample": lambda s: F.grid_sample(
+        rough(s, 4, 8, 9, 9), s.constant(4, 99, 99, 2) / 2.1, align_corners=True
+    ),
     "coo product": lambda s: adjacency(s) @ rough(s, 1000, 64),
     "csr product": lambda s: adjacency(s).to_sparse_csr() @ rough(s, 1000, 64),
     "logcumsumexp": lambda s: (s.constant(3_000_000) / 3.3).logcumsumexp(0),
@@ -181,11 +183,12 @@ def test_the_usual_kernels_never_wait_and_can_be_captured():
         assert not torch.equal(captured, before)
 
 
-def test_bilinear_resizing_skips_the_decomposition():
+@pytest.mark.parametrize("kernels", [True, False])
+def test_resizing_and_padding_skip_their_decompositions(kernels):
     image = torch.ones(1, 1, 2, 2, device="cuda", requires_grad=True)
-    for kernels in (True, False):
-        with deterministic_mode(kernels=kernels):
-            assert F.interpolate(image, 4, mode="bilinear").grad_fn.name().startswith("UpsampleBilinear") == kernels
+    with deterministic_mode(kernels=kernels):
+        assert F.interpolate(image, 4, mode="bilinear").grad_fn.name().startswith("UpsampleBilinear") == kernels
+        assert F.pad(image, (1, 1, 1, 1), "replicate").grad_fn.name().startswith("ReplicationPad") == kernels
 
 
 def test_more_than_two_billion_elements():

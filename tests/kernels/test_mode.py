@@ -59,6 +59,21 @@ def test_replacements_act_only_in_deterministic_mode(device, replaced):
         assert served["scatter_add"] == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse invariant")
+def test_the_compiler_does_not_trace_into_a_replacement(device, replaced):
+    graphs = []
+    torch.compiler.reset()
+    product = torch.compile(lambda matrix, x: matrix @ x, backend=lambda graph, _: graphs.append(graph) or graph)
+    matrix, x = torch.eye(3, device=device), torch.ones(3, 1, device=device)
+    with replaced() as served:
+        product(matrix, x)
+        assert len(graphs) == 1
+        # Dynamo leaves a function of sparse tensors to run eagerly.
+        assert product(matrix.to_sparse(), x).tolist() == [[1]] * 3
+    assert served.total()
+    assert len(graphs) == 1
+
+
 def test_without_kernels_the_refusal_points_to_them():
     with (
         pytest.raises(RuntimeError, match=r"(?s)max_unpool.* does not have a deterministic.*kernels=True covers"),
@@ -83,7 +98,9 @@ def test_other_errors_are_left_alone():
 
 
 def test_the_round_trip_widens_half_precision():
-    results = on_host(lambda grad, index, count: (grad * count, grad[index]), torch.ones(2).half(), torch.tensor([1]), 3)
+    results = on_host(
+        lambda grad, index, count: (grad * count, grad[index]), torch.ones(2).half(), torch.tensor([1]), 3
+    )
     assert [(result.dtype, result.tolist()) for result in results] == [(torch.half, [3, 3]), (torch.half, [1])]
     assert on_host(lambda grad: (grad + 2048) - 2048, torch.ones(1).half()).item() == 1
 

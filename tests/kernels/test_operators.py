@@ -9,7 +9,13 @@ from tests.kernels.cases import CASES, FAMILIES, HALVES, Source, evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|reduce argument|[Ss]parse invariant)")
 
-TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.complex64: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {
+    torch.float64: 1e-11,
+    torch.float32: 2e-5,
+    torch.complex64: 2e-5,
+    torch.float16: 4e-3,
+    torch.bfloat16: 3e-2,
+}
 # The CPU lacks the forward kernels, or computes coordinates in half precision.
 NO_HALVES_ON_CPU = ("avg_pool3d", "bilinear_antialias", "bicubic_antialias", "grid_sample_2d", "grid_sample_3d")
 SETTINGS = [
@@ -77,7 +83,16 @@ def test_long_axes_build_their_tables_on_the_device(family, device, replaced, mo
 
 @pytest.mark.parametrize(
     "family",
-    ["adaptive_avg_pool", "adaptive_max_pool", "avg_pool3d", "bicubic", "reflection_pad", "nll_loss", "scatter_sum", "reads"],
+    [
+        "adaptive_avg_pool",
+        "adaptive_max_pool",
+        "avg_pool3d",
+        "bicubic",
+        "reflection_pad",
+        "nll_loss",
+        "scatter_sum",
+        "reads",
+    ],
 )
 def test_double_backward(family, device, replaced):
     def second_order(source):
@@ -125,6 +140,8 @@ def test_samples_that_are_not_finite_add_no_gradient(device, replaced):
     assert image.grad.flatten().tolist() == [0, 0, 0, 0, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
 def test_batched_sparse_products(device, replaced):
     source = Source(device)
     dense, right, base = source.constant(2, 4, 5).abs() + 1, source.constant(2, 5, 3), source.constant(2, 4, 3)

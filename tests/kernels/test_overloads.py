@@ -72,9 +72,9 @@ def test_results_have_the_strides_that_the_compiler_expects(layout, device, repl
     for func, args, kwargs, result in calls:
         if func is torch.ops.aten.bincount.default:
             continue
-        with FakeTensorMode() as mode, torch.no_grad():
-            fakes = tree_map_only(torch.Tensor, lambda tensor: mode.from_tensor(tensor.detach()), args)
-            promised = func(*fakes, **kwargs)
+        mode, plain = FakeTensorMode(), tree_map_only(torch.Tensor, torch.detach, args)
+        with mode:
+            promised = func(*tree_map_only(torch.Tensor, mode.from_tensor, plain), **kwargs)
         for real, fake in zip(tree_leaves(result), tree_leaves(promised), strict=True):
             if real is not None and real.numel() and _strides(real) != _strides(fake):
                 faults.add(str(func))
@@ -105,7 +105,9 @@ def test_parts_of_one_buffer_may_meet(device, replaced):
 
 def test_inference_mode(device, replaced):
     with replaced() as served, torch.inference_mode():
-        result = torch.zeros(2, device=device).index_add_(0, torch.tensor([1, 1], device=device), torch.ones(2, device=device))
+        result = torch.zeros(2, device=device).index_add_(
+            0, torch.tensor([1, 1], device=device), torch.ones(2, device=device)
+        )
     assert result.tolist() == [0, 2]
     assert served["index_add_"] == 1
 
@@ -128,7 +130,10 @@ BAD_CALLS = {
     "no such reduction": (lambda x, i: x.index_reduce(0, i, x, "sum"), "Expected reduce"),
     "target overlaps itself": (lambda x, i: x[:1].expand(4).scatter_add_(0, i, x.clone()), "single memory location"),
     "source is the target": (lambda x, i: x.index_add_(0, i, x), "single memory location"),
-    "out dtype": (lambda x, i: torch.scatter_add(x, 0, i, x, out=x.double()), "expected an out tensor of torch.float32"),
+    "out dtype": (
+        lambda x, i: torch.scatter_add(x, 0, i, x, out=x.double()),
+        "expected an out tensor of torch.float32",
+    ),
     "put count": (lambda x, i: x.put(i, x[:2]), "one value an index"),
     "put dtype": (lambda x, i: x.put(i.int(), x), "int64 index"),
     "put into nothing": (lambda x, i: x[:0].put(i, x), "empty tensor"),

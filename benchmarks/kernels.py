@@ -1,0 +1,178 @@
+"""The deterministic kernels against PyTorch's. Run with ``python -m benchmarks.kernels [group ...]`` on a GPU."""
+
+import argparse
+import os
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks import kernels_operators as operators
+from benchmarks.kernels_operators import Workload, indices, values, with_backward
+from benchmarks.timing import Timing, alternate
+from lightning_det import deterministic_mode
+
+NODES, EDGES = 169_343, 2_315_598
+TURNS = 7
+SECONDS_A_SAMPLE = 0.005
+
+Mode = Callable[[], AbstractContextManager[object]]
+MODES: dict[str, Mode] = {
+    "nondeterministic": nullcontext,
+    "lightning_det": partial(deterministic_mode, portable_dropout=True),
+    "PyTorch deterministic": partial(deterministic_mode, kernels=False),
+}
+# The most that lightning_det may cost, as a multiple of the nondeterministic time.
+TARGETS = {
+    "scatter_add_, 2.3M x 256 into 169k": 1.0,
+    "scatter_add_, 1M x 64 into 100": 1.0,
+    "GCN step": 1.10,
+    "GAT step": 1.10,
+    "segmentation step, ResNet-50": 1.15,
+    "segmentation step, 3 layers": 1.15,
+}
+
+
+def skewed(limit: int, count: int) -> Tensor:
+    """Indices whose frequencies follow Zipf's law."""
+    return (limit ** torch.rand(count, device="cuda")).long() - 1
+
+
+def scatter() -> Iterator[tuple[str, Workload]]:
+    for title, index, rows, width in [
+        ("2.3M x 256 into 169k", indices(NODES, EDGES), NODES, 256),
+        ("the same, Zipf indices", skewed(NODES, EDGES), NODES, 256),
+        ("1M x 64 into 100", indices(100, 1_000_000), 100, 64),
+        ("10k x 64 into 1k", indices(1000, 10_000), 1000, 64),
+    ]:
+        source = values(len(index), width)
+        spread = index[:, None].expand_as(source)
+        yield f"scatter_add_, {title}", partial(values(rows, width).scatter_add_, 0, spread, source)
+
+
+def training_step(model: nn.Module, loss: Callable[[], Tensor]) -> Workload:
+    optimizer = torch.optim.Adam(model.cuda().parameters())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
+
+
+def graphs() -> Iterator[tuple[str, Workload]]:
+    from torch_geometric.nn import GAT, GCN
+
+    features, edges, labels = values(NODES, 128), indices(NODES, 2, EDGES), indices(40, NODES)
+    for title, model in [("GCN", GCN(128, 256, 3, 40)), ("GAT", GAT(128, 256, 3, 40, heads=4))]:
+        yield f"{title} step", training_step(model, lambda model=model: F.cross_entropy(model(features, edges), labels))
+
+
+class PyramidSegmenter(nn.Module):
+    def __init__(self, backbone: nn.Module, width: int, classes: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.levels = nn.ModuleList(
+            nn.Sequential(nn.AdaptiveAvgPool2d(size), nn.Conv2d(width, width // 4, 1), nn.ReLU())
+            for size in (1, 2, 3, 6)
+        )
+        self.head = nn.Sequential(convolution(2 * width, width // 4, 1), nn.Conv2d(width // 4, classes, 1))
+
+    def forward(self, image: Tensor) -> Tensor:
+        features = self.backbone(image)
+        levels = [F.interpolate(level(features), features.shape[2:], mode="bilinear") for level in self.levels]
+        return F.interpolate(self.head(torch.cat([features, *levels], 1)), image.shape[2:], mode="bilinear")
+
+
+def convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def segmentation() -> Iterator[tuple[str, Workload]]:
+    from torchvision.models import resnet50
+
+    images, labels = values(8, 3, 512, 512), indices(21, 8, 512, 512)
+    resnet = nn.Sequential(*list(resnet50(replace_stride_with_dilation=[False, True, True]).children())[:-2])
+    shallow = nn.Sequential(convolution(3, 64, 2), convolution(64, 128, 2), convolution(128, 256, 2))
+    for title, backbone, width in [("ResNet-50", resnet, 2048), ("3 layers", shallow, 256)]:
+        model = PyramidSegmenter(backbone, width, 21)
+        step = training_step(model, lambda model=model: F.cross_entropy(model(images), labels))
+        yield f"segmentation step, {title}", step
+
+
+def dropout() -> Iterator[tuple[str, Workload]]:
+    yield "portable dropout", with_backward(F.dropout, values(16, 1024, 3072))
+
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        *(scatter, graphs, segmentation, dropout),
+        *(operators.pooling, operators.resampling, operators.losses),
+        *(operators.indexed, operators.statistics, operators.vision),
+    )
+}
+
+
+def time_under(mode: Mode, workload: Workload, calls: int) -> float:
+    with mode():
+        return alternate({"": workload}, rounds=2, calls=calls, synchronize=torch.cuda.synchronize)[""].median
+
+
+def take_turns(workload: Workload) -> dict[str, Timing]:
+    """The timing under each mode that does not refuse the workload. Changing the mode is not timed."""
+    calls = {}
+    for name, mode in MODES.items():
+        try:
+            calls[name] = max(1, round(SECONDS_A_SAMPLE / time_under(mode, workload, 1)))
+        except RuntimeError as error:
+            if name != "PyTorch deterministic" or "does not have a deterministic" not in str(error):
+                raise
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(TURNS):
+        for name in calls if turn % 2 else reversed(calls):
+            samples[name].append(time_under(MODES[name], workload, calls[name]))
+    quartiles = {name: statistics.quantiles(seconds, n=4) for name, seconds in samples.items()}
+    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
+
+
+def report(title: str, timings: Mapping[str, Timing]) -> None:
+    """Print each mode's time, and its cost as a multiple of the nondeterministic one."""
+    costs = {name: timing.median / timings["nondeterministic"].median for name, timing in timings.items()}
+    if target := TARGETS.get(title):
+        title += f" (target {target:.2f}x: {'met' if costs['lightning_det'] <= target else 'MISSED'})"
+    print(title)
+    for name in MODES:
+        print(f"  {name:<24}" + (f"{timings[name]!s:<36}{costs[name]:.2f}x" if name in timings else "raises"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; by default all")
+    chosen = parser.parse_args().groups or list(GROUPS)
+    if unknown := [name for name in chosen if name not in GROUPS]:
+        parser.error(f"there is no group {unknown[0]}. Choose from {', '.join(GROUPS)}.")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark times CUDA kernels. Run it on a machine with a CUDA device.")
+    # cuBLAS reads this once, so all modes share it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    warnings.filterwarnings("ignore", ".*(beta|[Ss]parse invariant)")
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    for name in chosen:
+        try:
+            for title, workload in GROUPS[name]():
+                report(title, take_turns(workload))
+        except ModuleNotFoundError as error:
+            print(f"Skipped {name}: install {error.name} to run it.")
+
+
+if __name__ == "__main__":
+    main()

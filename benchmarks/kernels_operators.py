@@ -1,0 +1,101 @@
+"""A typical call of each replaced operator, forward and backward, for ``benchmarks.kernels``."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Workload = Callable[[], object]
+
+SIGNAL, IMAGE, VOLUME = (32, 256, 2000), (16, 128, 90, 90), (4, 32, 45, 45, 45)
+
+
+def values(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda")
+
+
+def indices(limit: int, *shape: int) -> Tensor:
+    return torch.randint(limit, shape, device="cuda")
+
+
+def with_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Workload:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    grad = torch.randn_like(function(*leaves))
+    return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def _on(shape: tuple[int, ...], function: Callable[..., Tensor], *args: object, **kwargs: object) -> Workload:
+    return with_backward(lambda x: function(x, *args, **kwargs), values(*shape))
+
+
+def pooling() -> Iterator[tuple[str, Workload]]:
+    yield "adaptive_avg_pool1d", _on(SIGNAL, F.adaptive_avg_pool1d, 300)
+    yield "adaptive_avg_pool2d", _on(IMAGE, F.adaptive_avg_pool2d, 7)
+    yield "adaptive_avg_pool3d", _on(VOLUME, F.adaptive_avg_pool3d, 7)
+    yield "avg_pool3d", _on(VOLUME, F.avg_pool3d, 3, 2, 1)
+    yield "adaptive_max_pool2d", _on(IMAGE, F.adaptive_max_pool2d, 7)
+    yield "adaptive_max_pool3d", _on(VOLUME, F.adaptive_max_pool3d, 7)
+    yield "max_pool3d, overlapping", _on(VOLUME, F.max_pool3d, 3, 2, 1)
+    yield "max_pool3d, disjoint", _on(VOLUME, F.max_pool3d, 2)
+    yield "fractional_max_pool2d", _on(IMAGE, F.fractional_max_pool2d, 3, 60)
+    yield "fractional_max_pool3d", _on(VOLUME, F.fractional_max_pool3d, 3, 30)
+    pooled, places = F.max_pool2d(values(*IMAGE), 2, return_indices=True)
+    yield "max_unpool2d", with_backward(lambda x: F.max_unpool2d(x, places, 2), pooled)
+
+
+def resampling() -> Iterator[tuple[str, Workload]]:
+    for mode, shape in [("linear", SIGNAL), ("bilinear", IMAGE), ("bicubic", IMAGE), ("trilinear", VOLUME)]:
+        yield f"interpolate, {mode}", _on(shape, F.interpolate, scale_factor=2, mode=mode)
+    yield "interpolate, antialiased", _on(IMAGE, F.interpolate, 40, mode="bilinear", antialias=True)
+    for spatial, shape in enumerate([SIGNAL, IMAGE, VOLUME], 1):
+        yield f"reflection_pad{spatial}d", _on(shape, F.pad, (3, 3) * spatial, "reflect")
+    yield "replication_pad2d", _on(IMAGE, F.pad, (3,) * 4, "replicate")
+    sample = partial(F.grid_sample, align_corners=False)
+    for spatial, shape in [(2, IMAGE), (3, VOLUME)]:
+        identity = torch.eye(spatial, spatial + 1, device="cuda").expand(shape[0], -1, -1)
+        grid = F.affine_grid(identity + values(*identity.shape) / 10, list(shape), align_corners=False)
+        yield f"grid_sample, {spatial}-D", with_backward(sample, values(*shape), grid)
+
+
+def losses() -> Iterator[tuple[str, Workload]]:
+    yield "cross_entropy, per pixel", _on((16, 21, 256, 256), F.cross_entropy, indices(21, 16, 256, 256))
+    yield "ctc_loss", _on((400, 32, 32), F.ctc_loss, indices(31, 32, 80) + 1, [400] * 32, [80] * 32)
+
+
+def indexed() -> Iterator[tuple[str, Workload]]:
+    index, source, target = indices(100_000, 1_000_000), values(1_000_000, 64), values(100_000, 64)
+    spread, scattered = index[:, None].expand_as(source), indices(100_000, 200_000, 64)
+    yield "index_add", lambda: target.index_add(0, index, source)
+    yield "index_select", with_backward(lambda x: x.index_select(0, index), target)
+    yield "gather, an index an element", with_backward(lambda x: x.gather(0, scattered), target)
+    yield "scatter_reduce, mean", lambda: target.scatter_reduce(0, spread, source, "mean")
+    yield "scatter_reduce, prod", lambda: target.scatter_reduce(0, spread, source, "prod")
+    yield "index_reduce, mean", lambda: target.index_reduce(0, index, source, "mean")
+    weights, bins = values(1_000_000), indices(1000, 1_000_000)
+    yield "put, accumulating", lambda: target.put(index, weights, accumulate=True)
+    yield "bincount with weights", lambda: bins.bincount(weights)
+    bags = indices(100_000, 16_384, 20)
+    yield "embedding_bag, max", with_backward(lambda table: F.embedding_bag(bags, table, mode="max"), target)
+    matrix = torch.sparse_coo_tensor(indices(100_000, 2, 1_000_000), weights, (100_000, 100_000)).coalesce()
+    yield "sparse product, COO", with_backward(partial(torch.sparse.mm, matrix), target)
+    yield "sparse product, CSR", with_backward(partial(torch.sparse.mm, matrix.to_sparse_csr()), target)
+
+
+def statistics() -> Iterator[tuple[str, Workload]]:
+    vector = values(1 << 24)
+    yield "histc", lambda: vector.histc(100, -3, 3)
+    yield "median along a dimension", lambda: vector.view(4096, -1).median(1)
+    yield "cumprod", lambda: vector.cumprod(0)
+    yield "logcumsumexp", lambda: vector.logcumsumexp(0)
+
+
+def vision() -> Iterator[tuple[str, Workload]]:
+    from torchvision import ops
+
+    image = values(2, 32, 48, 48)
+    yield "deform_conv2d", with_backward(ops.deform_conv2d, image, values(2, 18, 46, 46), values(32, 32, 3, 3))
+    corners = torch.rand(2, 128, 2, device="cuda") * 24
+    boxes = list(torch.cat([corners, corners + 20], 2))
+    yield "roi_pool", with_backward(lambda x: ops.roi_pool(x, boxes, 7), image)
