@@ -111,7 +111,7 @@ class Resuming:
         elif entry["ledger"] and not place:
             unverifiable = f"the run that saved {self._path} could not write its ledger, so no step can be compared"
         ledger.start_replay(place, environment, unverifiable, self._path)
-        ledger.open(run.position.batches, environment, None if flaw else segment_of(entry))
+        ledger.open(run.position.batches, run.seeds.shared, environment, None if flaw else segment_of(entry))
 
     def _restore_differences(self, saved: Snapshot) -> dict[str, tuple[str, ...]]:
         if self._world_changed:

@@ -151,7 +151,7 @@ class Run:
                 "Call seed_everything(...) before you build the model."
             )
         self.split_streams()
-        self.ledger.open(self.position.batches, self.environment())
+        self.ledger.open(self.position.batches, self.seeds.shared, self.environment())
         if self.resuming.is_foreign:
             self.resuming.begin_foreign()
 

@@ -35,10 +35,10 @@ class Ledger:
         self._in_flight: deque[tuple[When, Sample, float]] = deque()
         self._findings: list[Finding] = []
 
-    def open(self, batch: int, environment: dict[str, Any], parent: Segment | None = None) -> None:
+    def open(self, batch: int, seed: int, environment: dict[str, Any], parent: Segment | None = None) -> None:
         if parent:
             self.segment = self._ranks.from_first(parent.continued_from(batch))
-        header = {"environment": environment, "every_n_steps": self._every_n_steps}
+        header = {"seed": seed, "environment": environment, "every_n_steps": self._every_n_steps}
         self._writer = Writer(self.store, self.segment, self._ranks.rank, header, self._warn)
         self._writer.start_part(batch)
 
