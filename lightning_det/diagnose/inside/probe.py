@@ -119,7 +119,9 @@ class Probe(Callback):
         digests = holdings.digests()
         changed = holdings.packed([name for name in digests if digests[name] != at_start.get(name)])
         torch.save(changed, self._job.files.attributes(trainer.global_rank))
-        self._notes |= {"attributes_midway": digests, "kept": list(changed), "inexact": self._run.loading.flaw}
+        # A list is most often a mere log, so the search tries it last.
+        kept = sorted(changed, key=lambda name: isinstance(changed[name], list))
+        self._notes |= {"attributes_midway": digests, "kept": kept, "inexact": self._run.loading.flaw}
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._notes["validations"] += not trainer.sanity_checking

@@ -1,7 +1,10 @@
 """Switches a logger off in place, so that the script's own references to it are silent too."""
 
+import inspect
 import os
 from typing import Any
+
+_MARK = "_is_silenced"
 
 
 class _Nothing:
@@ -27,30 +30,29 @@ class _Nothing:
         pass
 
 
-class _SilentLogger:
-    name, version, group_separator = "check", 0, "/"
-
-    def __init__(self, kind: type, folder: str) -> None:
-        self._kind = kind
-        self.save_dir = self.log_dir = self.root_dir = folder
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Scripts ask `isinstance(self.logger, TensorBoardLogger)`."""
-        return self._kind
-
-    def __getattr__(self, name: str) -> _Nothing:
-        return getattr(_Nothing(), name)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _SilentLogger, (self._kind, self.save_dir)
-
-
-def silence(logger: Any, folder: str) -> None:
+def silence(logger: Any, folder: str) -> Any:
+    """Its class becomes a subclass whose methods do nothing, as scripts ask `isinstance(logger, WandbLogger)`."""
+    kind = type(logger)
+    if _MARK in vars(kind):
+        return logger
     os.makedirs(folder, exist_ok=True)
-    if (kind := type(logger)) is not _SilentLogger:
-        logger.__class__ = _SilentLogger
-        # What the logger was given stays readable, but must not hide what is silent here.
-        for name in ("experiment", "log_metrics", "log_hyperparams", "save", "finalize"):
-            vars(logger).pop(name, None)
-        _SilentLogger.__init__(logger, kind, folder)
+    answers = {"name": "check", "version": 0, "group_separator": "/", "experiment": _Nothing()}
+    answers |= dict.fromkeys(("save_dir", "log_dir", "root_dir"), folder)
+
+    def look_up(self: Any, name: str) -> Any:
+        if name in answers:
+            return answers[name]
+        member = inspect.getattr_static(kind, name, None)
+        is_code = hasattr(member, "__get__") and not name.startswith("__")
+        return _Nothing() if is_code else object.__getattribute__(self, name)
+
+    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (kind, folder), getattr(kind, "__getstate__", vars)(self)
+
+    members = {_MARK: True, "__getattribute__": look_up, "__reduce_ex__": reduce}
+    logger.__class__ = type(kind)(kind.__name__, (kind,), members)
+    return logger
+
+
+def _blank(kind: type, folder: str) -> Any:
+    return silence(object.__new__(kind), folder)

@@ -54,8 +54,8 @@ class Search:
         if not repeats_cause:  # then whatever differs between whole runs, such as a time, does no harm
             harmless = repeated.differing(itemgetter("attributes_midway"))
             lost = [name for name in lost if name not in harmless]
-        kept = {name for notes in self._a.notes for name in notes["kept"]}
-        if needed := self._needed([name for name in lost if name in kept]):
+        kept = dict.fromkeys(name for notes in self._a.notes for name in notes["kept"])
+        if needed := self._needed([name for name in kept if name in lost]):
             return causes.lost_attributes(needed)
         if repeats_cause:
             return causes.as_above()

@@ -12,7 +12,7 @@ import torch
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
 from lightning_det.ledger.store import DEFAULT_FOLDER
-from lightning_det.resume.entry import entry_in, segment_of
+from lightning_det.resume.entry import entry_in, place_of, segment_of
 
 # Where Lightning puts all but the tensors in a sharded checkpoint.
 SHARDED_FILE = "meta.pt"
@@ -76,6 +76,15 @@ def _load(place: Folder) -> Any:
             return torch.load(file, map_location="cpu", weights_only=True)
 
 
+def _require_whole(checkpoint: Checkpoint) -> None:
+    """Reads each part that the commands use, so that damage shows here."""
+    _ = checkpoint.position
+    for rank, own in checkpoint.ranks.items():
+        now = own["now"]
+        _ = place_of(checkpoint.entry, rank), now["generators"]["states"], now["data"]["keys"]
+        _ = own["environment"].items(), now["tensors"].items(), [part["tags"] for part in now["seal"].values()]
+
+
 def load_checkpoint(place: Folder) -> Checkpoint:
     try:
         contents = _load(place.child(SHARDED_FILE) if place.fs.isdir(place.root) else place)
@@ -95,7 +104,7 @@ def load_checkpoint(place: Folder) -> Checkpoint:
         entry = entry_in(contents, place) if isinstance(contents, dict) else None
         if entry:
             checkpoint = Checkpoint(place, contents, entry)
-            _ = checkpoint.position, segment_of(entry), entry["seed"], entry["world_size"], entry["inexact"]
+            _require_whole(checkpoint)
             return checkpoint
     except RuntimeError as error:
         raise CannotTellError(str(error)) from error

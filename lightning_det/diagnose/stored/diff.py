@@ -10,6 +10,7 @@ from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.comparison import Comparison, compare, described
 from lightning_det.diagnose.stored.ledgers import History, Tree
 from lightning_det.diagnose.stored.paths import open_path
+from lightning_det.diagnose.stored.weights import stored_digests
 from lightning_det.ledger.record import KINDS
 
 
@@ -59,7 +60,7 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str]) -> Outcome:
         if not side.tree:
             outcome["problems"].append(f"the ledger of {side.path} is missing. Give its folder with --ledger-dir")
     if a.checkpoint and b.checkpoint:
-        _compare_seals(outcome, a.checkpoint, b.checkpoint)
+        _compare_checkpoints(outcome, a.checkpoint, b.checkpoint)
     if outcome["difference"]:
         outcome["verdict"] = "different"
     elif not outcome["problems"]:
@@ -117,26 +118,25 @@ def _map(comparison: Comparison) -> list[dict[str, Any]]:
     return spans
 
 
-def _compare_seals(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None:
+def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None:
     """Checkpoints of one moment show a difference even where the ledgers are missing or too sparse to."""
     position = a.position
     if outcome["difference"] or position != b.position:
         return
+    one, other = stored_digests(a), stored_digests(b)
+    names = [name for name in one | other if one.get(name) != other.get(name)]
+    where = {"step": position["step"], "epoch": position["epoch"], "batch_idx": position["batches_in_epoch"]}
     for rank in sorted(a.ranks.keys() & b.ranks.keys()):
-        one, other = (side.ranks[rank]["now"]["seal"] for side in (a, b))
-        if kinds := [kind for kind in KINDS if one.get(kind) != other.get(kind)]:
-            outcome["difference"] = outcome["training_difference"] = {
-                "step": position["step"],
-                "epoch": position["epoch"],
-                "batch_idx": position["batches_in_epoch"],
-                "validation": False,
-                "rank": rank,
-                "ranks": [rank],
-                "kind": kinds[0],
-                "names": [],
-                "kinds": {kind: [] for kind in kinds},
-            }
-            outcome["notes"].append("This is from the checkpoints' own fingerprints. The runs may have parted earlier.")
+        seals = [side.ranks[rank]["now"]["seal"] for side in (a, b)]
+        kinds: dict[str, list[str]] = {"stored": names} if names else {}
+        if kinds := kinds | {kind: [] for kind in KINDS if seals[0].get(kind) != seals[1].get(kind)}:
+            found = {"rank": rank, "ranks": [rank], "kind": next(iter(kinds)), "names": names, "kinds": kinds}
+            outcome["difference"] = outcome["training_difference"] = where | {"validation": False} | found
+            outcome["notes"].append(
+                "This is from the checkpoints themselves. Their runs may have parted earlier."
+                if len(kinds) > bool(names)
+                else "The runs were in one state here, so a checkpoint was altered while or after it was saved."
+            )
             return
     if outcome["problems"]:
-        outcome["notes"].append("The checkpoints themselves carry equal fingerprints.")
+        outcome["notes"].append("The checkpoints themselves hold equal weights and fingerprints.")

@@ -5,10 +5,12 @@ there. It has been altered if its tag is not, while one of the seal's is left ov
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 
+from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.phrases import counted, some
 from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.shards import stored_shards
@@ -36,6 +38,18 @@ def _stored(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in stored_shards(checkpoint.place) if checkpoint.is_folder else state.items():
         if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
             yield _WRAPPERS.sub("", name), value
+
+
+def stored_digests(checkpoint: Checkpoint) -> dict[str, list[int]]:
+    """Of the weights and the optimizers' state as they are in the file. A sharded tensor has several."""
+    found: dict[str, list[int]] = {}
+    states = leaves([item.get("state") for item in checkpoint.contents.get("optimizer_states", [])], "optimizer_states")
+    try:
+        for name, value in chain(_stored(checkpoint), zip(states.names, states.values, strict=True)):
+            found.setdefault(name, []).append(fingerprint(value))
+    except Exception as error:  # a damaged shard fails in any way
+        raise CannotTellError(f"the tensors in {checkpoint.place} cannot be read ({error!r}).") from error
+    return {name: sorted(digests) for name, digests in found.items()}
 
 
 def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, Any]:
@@ -67,13 +81,16 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
         return _verdict("unknown", f"the stored tensors cannot be read ({type(error).__name__}: {error})")
     # A tied weight is stored under each of its names, and sealed under the first.
     unknown = [name for name, place in strays.items() if place not in memory]
-    altered = [name for name in unknown if name in ledger_names or (not ledger_names and sealed - found)]
+    may_be_sealed = bool(not ledger_names and sealed - found)
+    altered = [name for name in strays if name in ledger_names or (may_be_sealed and name in unknown)]
     if altered and are_shards and not parameters & found:
         return _verdict("unknown", "the ranks fingerprinted shards that are cut otherwise than the stored tensors")
     if not are_shards:
         altered += _altered_optimizer_state(checkpoint, [*intact, *strays])
     if altered:
         return _verdict("different", f"do not match their fingerprints: {some(altered)}", altered)
+    if may_be_sealed and strays:
+        return _verdict("unknown", f"without the ledger, it is unknown whether {some(list(strays))} should be tied")
     if not intact:
         return _verdict("unknown", "none of the fingerprinted tensors is stored under its name")
     reason = f"match their fingerprints ({counted(len(intact), 'tensor')})"

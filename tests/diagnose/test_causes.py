@@ -1,0 +1,108 @@
+"""One fault at a time in an ordinary script, whose logged clock and list of losses are there to mislead."""
+
+from typing import NamedTuple
+
+import pytest
+
+from tests.diagnose.scripts import MARK
+
+pytestmark = pytest.mark.slow
+
+
+class Case(NamedTuple):
+    planted: dict
+    type: str
+    names: list | None = None
+    says: str = ""
+    other_verdict: str = "different"
+
+
+DOES_NOT_REPEAT = {
+    "no seed": Case({"seed": "pass"}, "seed", says="sets no seed", other_verdict="same"),
+    "a seed after the model": Case(
+        {"seed": "pass", "before_fit": "pl.seed_everything(3)"},
+        "initial_state",
+        ["block.linear.weight", "block.linear.bias", "head.weight", "head.bias"],
+        other_verdict="same",
+    ),
+    "a private generator in the model": Case(
+        {"init": "self.rng = np.random.default_rng()", "forward": "x = x + self.rng.random()  # here"},
+        "generator",
+        ["block.rng"],
+        other_verdict="same",
+    ),
+    "a private generator in the data": Case(
+        {"data_init": "self.rng = random.Random()", "item": "row = row + self.rng.random()"},
+        "generator",
+        ["train[0].dataset.rng"],
+        other_verdict="same",
+    ),
+    "a new generator for each sample": Case(
+        {"item": "row = row + np.random.default_rng().random()  # here"}, "batch", ["batch"]
+    ),
+    "the order of a set": Case(
+        {"forward": "for name in {str(n) for n in range(12)}:\n    x = (x + int(name) / 9).sin()  # here"},
+        "hash_seed",
+        says="PYTHONHASHSEED",
+    ),
+    "the clock, from the third step on": Case(
+        {"step": "loss = loss * (1 + (batch_idx > 1) * (time.time() % 1))  # here"}, "outside_value"
+    ),
+    "an update in a hook": Case(
+        {
+            "methods": """
+                def on_train_batch_end(self, *arguments):
+                    self.head.bias.data += torch.from_numpy(np.random.default_rng().random(1, "f"))  # here
+            """
+        },
+        "outside_value",
+    ),
+    "a validation that EarlyStopping watches": Case(
+        {
+            "validation": "loss = loss + random.SystemRandom().random()  # here",
+            "trainer": "val_check_interval=4, callbacks=[pl.callbacks.EarlyStopping('val')]",
+        },
+        "outside_value",
+    ),
+}
+DOES_NOT_RESUME = {
+    "a counter on a layer": Case(
+        {"init": "self.calls = 0", "forward": "self.calls += 1\nx = x * self.calls / 9"},
+        "attribute",
+        ["self.block.calls"],
+    ),
+    "a global that the schedule reads": Case(
+        {"top": "STATE = dict(calls=0)", "step": "STATE['calls'] += 1", "rate": "1 / (1 + STATE['calls'])"},
+        "attribute",
+        ["train.STATE"],
+    ),
+    "an iterator": Case(
+        {"init": "self.scales = iter(range(1, 99))", "forward": "x = x * next(self.scales)  # here"}, "state"
+    ),
+    "a buffer that a hook resets": Case(
+        {"methods": "def on_load_checkpoint(self, saved): saved['state_dict']['block.norm.running_mean'].zero_()"},
+        "restore",
+        ["block.norm.running_mean"],
+    ),
+}
+
+
+def assert_named(checked, cause, case):
+    assert cause["type"] == case.type and case.says in cause["summary"] and cause["remedy"], checked
+    assert case.names is None or cause["names"] == case.names, checked
+    if any(MARK in text for text in case.planted.values()):
+        checked.assert_names_the_marked_line(cause["place"])
+
+
+@pytest.mark.parametrize("case", DOES_NOT_REPEAT.values(), ids=DOES_NOT_REPEAT)
+def test_a_script_that_does_not_repeat(check, case):
+    checked = check(**case.planted)
+    assert checked.verdicts == (1, "different", case.other_verdict), checked
+    assert_named(checked, checked.outcome["repeats"]["cause"], case)
+
+
+@pytest.mark.parametrize("case", DOES_NOT_RESUME.values(), ids=DOES_NOT_RESUME)
+def test_a_script_that_repeats_but_does_not_resume(check, case):
+    checked = check(**case.planted)
+    assert checked.verdicts == (1, "same", "different"), checked
+    assert_named(checked, checked.outcome["resumes"]["cause"], case)

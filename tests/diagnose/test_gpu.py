@@ -1,0 +1,32 @@
+"""cuSPARSE adds atomically even in PyTorch's deterministic mode."""
+
+import pytest
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+SPARSE_PRODUCT = {
+    "init": """
+        edges = torch.sparse_coo_tensor(torch.randint(2000, (2, 500_000)), torch.randn(500_000), (2000, 2000))
+        self.graph, self.nodes = edges.coalesce(), nn.Parameter(torch.randn(2000, 64))
+    """,
+    "forward": """
+        mixed = torch.sparse.mm(self.graph.to(x.device), self.nodes)  # here
+        x = x + mixed.sin().reshape(-1, 16).mean(0)
+    """,
+    "trainer": "accelerator='cuda', devices=1",
+}
+
+
+def test_without_the_kernels_the_line_of_a_sparse_product_is_named(check):
+    checked = check("--no-kernels", **SPARSE_PRODUCT)
+    assert checked.verdicts[:2] == (1, "different"), checked
+    cause = checked.outcome["repeats"]["cause"]
+    print(cause)
+    assert cause["type"] == "operator" and "--no-kernels" in cause["remedy"], checked
+    checked.assert_names_the_marked_line(cause["place"])
+    assert cause["place"]["module"] == "block (Block)"
+
+
+def test_with_the_kernels_the_same_script_passes(check):
+    checked = check(**SPARSE_PRODUCT)
+    assert checked.verdicts == (0, "same", "same"), checked

@@ -1,0 +1,243 @@
+"""`diff` and `show` on the ledgers and checkpoints of real runs."""
+
+import json
+import os
+import pickle
+import shutil
+from dataclasses import replace
+
+import fsspec
+import pytest
+import torch
+
+from lightning_det.cli import main
+from tests.support.data import shuffled
+from tests.support.model import Model
+from tests.support.runs import Recipe, train
+
+RECIPE = Recipe(val=shuffled, trainer={"max_steps": 6})
+MARKUP = "[bold red]x[/] :smile: \x1b[2J"
+
+
+class Nudged(Model):
+    def on_after_backward(self):
+        self.last.bias.grad += self.global_step == 3
+
+
+class Marked(Model):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer(MARKUP, torch.tensor(int.from_bytes(os.urandom(4), "little")))
+
+
+class Tied(Model):
+    def __init__(self):
+        super().__init__()
+        self.norm.bias = self.first.bias
+
+
+def tie(weights):
+    weights["norm.bias"] = weights["first.bias"]
+
+
+class Trap:
+    """Makes a folder when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.fixture
+def command(capsys):
+    """Gives the exit status, the JSON and the text, which must agree on that status."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([*map(str, arguments), "--json"])
+        outcome = json.loads(capsys.readouterr().out)
+        assert main(list(map(str, arguments))) == status
+        text = "".join(capsys.readouterr())
+        assert "Traceback" not in text
+        return status, outcome, " ".join(text.split())
+
+    return run
+
+
+@pytest.fixture
+def a(tmp_path):
+    return train(tmp_path / "a", RECIPE)
+
+
+def parts_in(root):
+    return sorted(root.glob("lightning_det/*/*/rank0/*.ledger"))
+
+
+def edited(path, edit):
+    contents = torch.load(path, weights_only=True)
+    edit(contents)
+    torch.save(contents, changed := path.with_name("edited.pt"))
+    return changed
+
+
+def test_equal_runs_are_the_same_by_any_of_their_paths(command, tmp_path, a):
+    b = train(tmp_path / "b", RECIPE)
+    part = parts_in(tmp_path / "b")[0]
+    for path in (b.checkpoints[-1], part, *part.parents[:5]):
+        status, outcome, text = command("diff", a.checkpoints[-1], path)
+        assert (status, outcome["steps"], outcome["environment"]) == (0, 6, {}) and text.startswith("Same: 6 steps")
+
+
+def test_a_difference_has_its_step_kind_tensor_and_spread(command, tmp_path, a):
+    train(tmp_path / "b", replace(RECIPE, model=Nudged))
+    status, outcome, text = command("diff", tmp_path / "a", tmp_path / "b")
+    first = outcome["difference"]
+    assert (status, first["step"], first["rank"], first["kind"], first["names"]) == (1, 3, 0, "grad", ["last.bias"])
+    assert [(span["first_step"], span["different"][:1]) for span in outcome["map"][:3]] == [
+        (0, []),
+        (3, ["grad"]),
+        (4, ["loss"]),
+    ]
+    assert "step 3 (epoch 0, batch 3) on rank 0 Differs: grad (last.bias)" in text and "3 = = = = X X = X" in text
+
+
+def test_the_environments_differences_are_listed(command, tmp_path, a):
+    train(tmp_path / "b", replace(RECIPE, options={"kernels": False}))
+    status, outcome, text = command("diff", tmp_path / "a", tmp_path / "b")
+    assert (status, outcome["environment"]) == (0, {"kernels": [True, False]}) and "kernels True False" in text
+
+
+def test_a_resumed_run_is_compared_together_with_its_past(command, tmp_path, a):
+    stopped = train(tmp_path / "b", RECIPE, max_steps=2)
+    status, outcome, text = command("diff", tmp_path / "a", tmp_path / "b")
+    assert (status, outcome["steps"]) == (0, 2) and "Not compared: 4 steps that only A has" in text
+    train(tmp_path / "b", replace(RECIPE, model=Nudged), "resumed", stopped.checkpoints[-1])
+    status, outcome, _ = command("diff", tmp_path / "a", tmp_path / "b")
+    assert (status, outcome["steps"], outcome["difference"]["step"]) == (1, 6, 3)
+    first, second = command("show", tmp_path / "b")[1]["runs"][0]["branches"]
+    assert (second["parent"], second["from_batch"], second["steps"]) == (first["name"], 2, 4)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda part: part.unlink(),
+        lambda part: part.write_bytes(b""),
+        lambda part: part.write_bytes(part.read_bytes()[:-60]),
+        lambda part: part.write_bytes(part.read_bytes()[:-60] + b"?" * 8 + part.read_bytes()[-52:]),
+        lambda part: part.write_bytes(pickle.dumps(Trap(part.parent / "sprung"))),
+    ],
+    ids=["missing", "empty", "cut", "overwritten", "a pickle"],
+)
+def test_a_damaged_ledger_is_never_the_same(command, tmp_path, a, damage):
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert command("diff", tmp_path / "a", tmp_path / "b")[0] == 0
+    damage(part := parts_in(tmp_path / "b")[2])
+    for arguments in (["diff", tmp_path / "a"], ["show"]):
+        status, _, text = command(*arguments, tmp_path / "b")
+        assert status == 2 and part.name in text
+    assert not (part.parent / "sprung").exists()
+
+
+def test_checkpoints_without_their_ledgers_can_differ_but_not_be_the_same(command, tmp_path, a):
+    b = train(tmp_path / "b", replace(RECIPE, model=Nudged))
+    shutil.move(tmp_path / "b" / "lightning_det", moved := tmp_path / "far" / "away")
+    status, _, text = command("diff", a.checkpoints[1], b.checkpoints[1])
+    assert status == 2 and "--ledger-dir" in text
+    assert command("diff", a.checkpoints[4], b.checkpoints[4])[0] == 1
+    assert command("diff", a.checkpoints[1], b.checkpoints[1], "--ledger-dir", moved)[1]["difference"]["step"] == 3
+
+
+def test_a_checkpoint_is_described(command, a):
+    status, outcome, text = command("show", a.checkpoints[1])
+    assert (status, outcome["seed"], outcome["ranks"], outcome["position"]["step"]) == (0, 11, 1, 2)
+    assert outcome["verifiable"] == {"steps": 4, "first_step": 2, "last_step": 5, "problem": None}
+    assert {"python", "numpy", "torch"} <= set(outcome["generators"])
+    assert f"torch: {torch.__version__}" in text and "Weights: match their fingerprints" in text
+    assert command("show", a.checkpoints[-1])[1]["verifiable"]["steps"] == 0
+
+
+def test_a_ledger_is_described_at_a_url(command, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    train(tmp_path, replace(RECIPE, options={"ledger_dir": url}))
+    status, outcome, text = command("show", url)
+    fsspec.filesystem("memory").rm(url, recursive=True)
+    assert (status, outcome["runs"][0]["seed"]) == (0, 11) and "6 steps (global_step 0-5)" in text
+
+
+@pytest.mark.parametrize("has_ledger", [True, False])
+@pytest.mark.parametrize(
+    ("edit", "name"),
+    [
+        (lambda saved: saved["state_dict"]["first.weight"][0, 0].add_(1e-6), "first.weight"),
+        (lambda saved: saved["state_dict"]["norm.running_var"].neg_(), "norm.running_var"),
+        (lambda saved: saved["optimizer_states"][0]["state"][1]["exp_avg"].zero_(), "[1].exp_avg"),
+    ],
+)
+def test_an_altered_tensor_is_named(command, tmp_path, a, edit, name, has_ledger):
+    if not has_ledger:
+        shutil.rmtree(tmp_path / "a" / "lightning_det")
+    assert command("show", edited(a.checkpoints[1], len))[0] == 0
+    status, outcome, text = command("show", changed := edited(a.checkpoints[1], edit))
+    assert status == 1 and [found.endswith(name) for found in outcome["weights"]["names"]] == [True] and name in text
+    status, _, text = command("diff", a.checkpoints[1], changed)
+    assert status == 1 and name.rpartition(".")[2] in text and "was altered" in text
+
+
+def test_a_weight_replaced_by_another_does_not_pass_as_tied(command, tmp_path, a):
+    tied = train(tmp_path / "b", replace(RECIPE, model=Tied))
+    changed = edited(a.checkpoints[1], lambda saved: tie(saved["state_dict"]))
+    assert (command("show", tied.checkpoints[1])[0], command("show", changed)[0]) == (0, 1)
+    for side in "ab":
+        shutil.rmtree(tmp_path / side / "lightning_det")
+    assert (command("show", tied.checkpoints[1])[0], command("show", changed)[0]) == (0, 2)
+
+
+def test_names_are_printed_as_plain_text(command, tmp_path):
+    roots = [tmp_path / f"[blue]{side}" for side in "ab"]
+    for root in roots:
+        train(root, replace(RECIPE, model=Marked))
+    status, outcome, text = command("diff", *roots)
+    assert (status, outcome["difference"]["names"]) == (1, [MARKUP])
+    assert r"[bold red]x[/] :smile: \x1b[2J" in text and "[blue]a" in text and "\x1b" not in text
+
+
+def test_bad_input_gets_a_reason(command, tmp_path, a):
+    good = a.checkpoints[0]
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "text.ckpt").write_text("no checkpoint")
+    (tmp_path / "cut.ckpt").write_bytes(good.read_bytes()[:2000])
+    torch.save({"trap": Trap(tmp_path / "sprung")}, tmp_path / "trap.ckpt")
+    torch.save([1], tmp_path / "list.ckpt")
+    for name, edit in {
+        "foreign": lambda saved: saved.pop("lightning_det"),
+        "newer": lambda saved: saved["lightning_det"]["formats"].update(checkpoint=99),
+        "hollow": lambda saved: saved["lightning_det"]["ranks"][0]["now"].pop("seal"),
+        "number": lambda saved: saved.update(lightning_det=7),
+    }.items():
+        edited(good, edit).rename(tmp_path / f"{name}.ckpt")
+    for name, reason in {
+        "absent": "does not exist",
+        "empty": "holds no ledger",
+        "text.ckpt": "is damaged",
+        "cut.ckpt": "is damaged",
+        "trap.ckpt": "weights_only=True",
+        "list.ckpt": "foreign",
+        "foreign.ckpt": "foreign",
+        "newer.ckpt": "Upgrade",
+        "hollow.ckpt": "is damaged",
+        "number.ckpt": "is damaged",
+    }.items():
+        for arguments in (["show"], ["diff", good]):
+            status, outcome, text = command(*arguments, tmp_path / name)
+            assert (status, outcome["verdict"]) == (2, "unknown") and reason in text and name in text
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_folder_with_two_runs_is_shown_but_not_compared(command, tmp_path, a):
+    train(tmp_path / "a", RECIPE, "second")
+    assert len(command("show", tmp_path / "a")[1]["runs"]) == 2
+    status, _, text = command("diff", tmp_path / "a", a.checkpoints[0])
+    assert status == 2 and "holds 2 runs" in text
