@@ -13,7 +13,7 @@ def fit(model_class, accelerator="cuda", ckpt_path=None, **trainer_options):
     """Trains a new model from the seed 0, and returns it."""
     if not torch.cuda.is_available():
         sys.exit("This example shows what happens on a GPU. Run it on a machine with a CUDA device.")
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     pl.seed_everything(0, verbose=False)
     model = model_class()
     options = {"max_epochs": 1, "enable_checkpointing": False} | trainer_options

@@ -12,17 +12,16 @@ FOLDER = Path(__file__).parents[2] / "examples" / "pitfalls"
 
 
 @pytest.fixture
-def findings(monkeypatch, capsys, caplog):
+def findings(monkeypatch, capsys):
     """Runs a program, and returns what it printed under each title."""
     monkeypatch.syspath_prepend(FOLDER)
-    # The programs silence this logger, and caplog restores its level.
-    caplog.set_level(logging.ERROR, "pytorch_lightning")
 
     def run(name):
         runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
         return dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
 
-    return run
+    yield run
+    logging.disable(logging.NOTSET)
 
 
 @pytest.mark.gpu
