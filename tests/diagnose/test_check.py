@@ -140,7 +140,8 @@ def test_a_signal_to_check_ends_the_script(project, tmp_path, number):
 def test_a_short_script_with_its_own_callback_a_tuner_and_accumulation_passes(check, project):
     checked = check(
         top="from lightning_det import Deterministic",
-        trainer="""max_epochs=1, accumulate_grad_batches=4, callbacks=[Deterministic(ledger_dir="l", every_n_steps=5)]""",
+        trainer="""max_epochs=1, accumulate_grad_batches=4,
+            callbacks=[Deterministic(ledger_dir="own", every_n_steps=5)]""",
         before_fit="""
             model.lr = 0.01
             trainer.validate(model, loaders[1])
@@ -149,7 +150,8 @@ def test_a_short_script_with_its_own_callback_a_tuner_and_accumulation_passes(ch
     )
     assert checked.verdicts == PASSES, checked
     assert (checked.outcome["repeats"]["steps"], checked.outcome["resumes"]["steps"]) == (12, 6)
-    assert not checked.outcome["notes"] and not files_in(project)
+    assert [note[:38] for note in checked.outcome["notes"]] == ["The script's first fit came to its end"]
+    assert not files_in(project)
 
 
 @pytest.mark.slow
@@ -160,9 +162,9 @@ def test_a_resume_that_crashes_is_no_pass(check):
 
 @pytest.mark.slow
 def test_three_spawned_ranks_pass(check, project):
-    checked = check(top="import lightning_det", trainer="""devices=3, strategy="det_ddp_spawn\"""")
+    checked = check(trainer="devices=3, strategy='ddp_spawn'")
     assert checked.verdicts == PASSES, checked
-    assert checked.outcome["ranks"] == 3 and not checked.outcome["notes"] and not files_in(project)
+    assert checked.outcome["ranks"] == 3 and not files_in(project)
 
 
 @pytest.mark.slow
@@ -174,7 +176,7 @@ def test_of_three_ranks_the_one_whose_backward_pass_varies_is_named(check):
             def backward(ctx, grad):
                 return grad + (torch.distributed.get_rank() == 2) * random.SystemRandom().random()
     """
-    checked = check(top=top, forward="x = Shake.apply(x)  # here", trainer="""devices=3, strategy="ddp_fork\"""")
+    checked = check(top=top, forward="x = Shake.apply(x)  # here", trainer="devices=3, strategy='ddp_fork'")
     assert checked.verdicts == (1, "different", "different")
     place = checked.outcome["repeats"]["cause"]["place"]
     checked.assert_names_the_marked_line(place)
@@ -183,5 +185,6 @@ def test_of_three_ranks_the_one_whose_backward_pass_varies_is_named(check):
 
 @pytest.mark.slow
 def test_three_ranks_that_lightning_starts_anew_pass(check):
-    checked = check(trainer="""devices=3, strategy="ddp\"""")
+    checked = check(top="import lightning_det", trainer="devices=3, strategy='det_ddp'", namespace=OTHER_NAMESPACE)
     assert checked.verdicts == PASSES and checked.outcome["ranks"] == 3, checked
+    assert not any("no Deterministic()" in note for note in checked.outcome["notes"])

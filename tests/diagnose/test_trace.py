@@ -1,5 +1,6 @@
 """Two traces of one step, taken in this process, and the origin that is found between them."""
 
+import copy
 import ctypes
 import itertools
 
@@ -16,6 +17,7 @@ from lightning_det.diagnose.trace.tracer import Tracer
 
 # Stands for a clock: no two readings are equal.
 ticks = itertools.count(1)
+turns = itertools.cycle([False, True])
 
 
 @torch.library.custom_op("traced::jitter", mutates_args=())
@@ -166,6 +168,8 @@ def recomputed(x):
 
 
 def from_numpy(x):
+    copy.deepcopy(torch.tensor(next(ticks))).sqrt()  # goes through memory that is not yet written
+    jitter(x.detach())
     noise = torch.from_numpy(np.full(4, next(ticks), "f"))
     return x + noise
 
@@ -175,7 +179,7 @@ def fresh_generator(x):
 
 
 def branching(x):
-    if next(ticks) % 4 < 2:
+    if next(turns):
         x = x.sin()
     return x
 

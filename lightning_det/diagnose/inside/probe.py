@@ -166,6 +166,7 @@ class Probe(Callback):
         run.ledger.agree(final=True)
         self._notes |= {"end": done, "state_at_end": self._state(), "monitored": _monitored(run.trainer)}
         run.close()
+        run.trainer.strategy.checkpoint_io.teardown()  # waits for a save in the background
         self._report()
 
     def _report(self) -> NoReturn:

@@ -32,7 +32,7 @@ class _Nothing:
 
 def silence(logger: Any, folder: str) -> Any:
     """Its class becomes a subclass whose methods do nothing, as scripts ask `isinstance(logger, WandbLogger)`."""
-    kind = type(logger)
+    kind: Any = type(logger)
     if _MARK in vars(kind):
         return logger
     os.makedirs(folder, exist_ok=True)

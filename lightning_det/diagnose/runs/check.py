@@ -34,6 +34,9 @@ def check(command: Sequence[str], steps: int, progress: Screen, *, kernels: bool
         repeated = contrast(first, second)
         repeats = _answer(repeated, lambda: Search(script, repeated, job).why_it_does_not_repeat())
         resumes = _resume(script, repeated, job, repeats["cause"])
+    if not repeats["cause"] and resumes["cause"] and resumes["cause"]["type"] == "hash_seed":
+        # A small set had one order in the first two runs by chance.
+        repeats |= {key: resumes[key] for key in ("verdict", "difference", "cause")}
     return {
         "verdict": overall([repeats["verdict"], resumes["verdict"]]),
         "command": list(command),
@@ -55,7 +58,7 @@ def _first_run(script: Script, job: Job) -> tuple[Recording, Job]:
     if not (batches := first.batches):
         raise CannotTellError("trainer.fit ran no training step. Give it data and steps to run.", first.output)
     if first.notes[0]["save_at"] not in batches[1:] and len(batches) > 1:
-        job = replace(job, save_at=batches[len(batches) // 2], stop_at=batches.stop)
+        job = replace(job, save_at=batches[len(batches) // 2], stop_at=first.notes[0]["stop_at"])
         first = script.run("with an earlier checkpoint, as the script is short", job)
     # A run that ended by itself is given room to go on, since that would be a difference.
     return first, replace(job, save_at=first.notes[0]["save_at"], stop_at=first.notes[0]["stop_at"])
@@ -116,5 +119,8 @@ def _notes(first: Recording) -> list[str]:
         notes.append(
             f"Not reached in {counted(first.job.steps, 'step')}: {some(unseen)}. A larger --steps checks more."
         )
-    warnings = dict.fromkeys(text for rank in first.notes for text in rank["warnings"])
+    if first.batches.stop < own["stop_at"]:
+        notes.append("The script's first fit came to its end. What follows it in the script was not run.")
+    # The ledger of the script's own checkpoint is missed in the temporary folder, which is no fault.
+    warnings = dict.fromkeys(text for rank in first.notes for text in rank["warnings"] if first.job.folder not in text)
     return notes + [f"Warning from the run: {' '.join(text.split())}" for text in warnings]

@@ -16,7 +16,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from _lightning_det_entry import JOB_VARIABLE
+from _lightning_det_entry import JOB_VARIABLE, callbacks
 from lightning_det.diagnose.job import Files, Job
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.runs.processes import end_processes
@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.1
 class Script:
     def __init__(self, command: Sequence[str], folder: Path, screen: Screen) -> None:
         self._command, self._folder, self._screen = list(command), folder, screen
+        self._python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _declare_entry_point(folder)]))
         self.runs = 0
 
     def run(self, purpose: str, job: Job, hash_seed: str | None = None) -> Recording:
@@ -63,6 +64,7 @@ class Script:
             **os.environ,
             JOB_VARIABLE: str(files.job),
             HASH_SEED: hash_seed,
+            "PYTHONPATH": self._python_path,
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "WANDB_MODE": "disabled",
@@ -103,10 +105,18 @@ class Script:
             return f"the script {how} in run {self.runs}."
         if files.progress.exists():
             return f"the script left trainer.fit before its steps were done, in run {self.runs}."
-        return (
-            "the script ended without training in trainer.fit. It has to call that, in a Python that has "
-            "lightning-det installed."
-        )
+        return "the script ended without training in trainer.fit. Give a command that calls it."
+
+
+def _declare_entry_point(folder: Path) -> str:
+    """In a Python without this package's metadata, the script would train to its end and write all its files."""
+    metadata = folder / "site" / "lightning_det_check-0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: lightning-det-check\nVersion: 0\n")
+    groups = (f"[{namespace}.callbacks_factory]\n" for namespace in ("lightning.pytorch", "pytorch_lightning"))
+    entry = f"lightning_det = {callbacks.__module__}:{callbacks.__name__}\n"
+    (metadata / "entry_points.txt").write_text("".join(group + entry for group in groups))
+    return str(metadata.parent)
 
 
 def _notes(files: Files) -> list[dict[str, Any]] | None:

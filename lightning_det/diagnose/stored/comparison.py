@@ -86,7 +86,7 @@ def _compare_rank(a: History, b: History, rank: int, result: Comparison) -> list
 
 def _idle_generators(a: History, b: History, rank: int) -> set[str]:
     """Those with one state throughout each run. It takes two steps to know that."""
-    names, drawn, most = set(), set(), 0
+    names, drawn, most = set[str](), set[str](), 0
     for history in (a, b):
         states: dict[str, bytes] = {}
         groups = (record.groups["rng"] for record in history.records(rank) if "rng" in record.groups)

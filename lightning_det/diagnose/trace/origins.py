@@ -15,6 +15,8 @@ from lightning_det.diagnose.trace.places import Place, place_of
 # Besides their result, these return working memory for the backward pass, and leave parts of it unwritten.
 _RETURN_SCRATCH = re.compile(r"aten::(?!.*backward).*(attention|cudnn|miopen|_rnn|batch_norm|embedding_bag|ctc_loss)")
 _FROM_PYTHON = "aten::lift_fresh"
+# These compute nothing: they hand out memory as they find it.
+_SORT_OF_OPERATOR = dict.fromkeys([*ALLOCATIONS, "aten::resize_"], "uninitialized") | {"aten::set_": "outside"}
 _LAST_RESORTS = ("uninitialized", "other rank")
 
 
@@ -82,9 +84,9 @@ class _Pair:
         self._scratch: set[int | None] = set()
         for number in self._twins:
             mine, twins = self._both(number)
-            if _RETURN_SCRATCH.match(mine.name) and mine.outputs[0].digest == twins.outputs[0].digest:
-                self._scratch |= set() if self._inputs(number) else {value.storage for value in mine.outputs[1:]}
-        self._scratch.discard(None)
+            has_equal_result = not self._differing(mine.outputs[:1], twins.outputs[:1])
+            if _RETURN_SCRATCH.match(mine.name) and has_equal_result and not self._inputs(number):
+                self._scratch |= {value.storage for value, _ in self._outputs(number)} - {None}
 
     def _both(self, number: int) -> tuple[Operation, Operation]:
         return self._a.trace.operations[number], self._b.trace.operations[self._twins[number]]
@@ -126,8 +128,10 @@ class _Pair:
         return earlier or first
 
     def _first_varying_operator(self, before: int) -> Origin | None:
+        """Outputs that nothing reads are left out: they may be memory that the operator never wrote."""
+        read = {value for operation in self._a.trace.operations[:before] for value in operation.inputs}
         for number in self._twins:
-            if number < before and self._outputs(number) and not self._inputs(number):
+            if number < before and any(one in read for one, _ in self._outputs(number)) and not self._inputs(number):
                 origin = next(self._sources(number))
                 if isinstance(origin, Origin) and origin.sort == "operator":
                     return origin
@@ -141,7 +145,7 @@ class _Pair:
         elif len(mine.inputs) != len(twins.inputs):
             yield self._a.origin("path", number)
         elif not inputs:
-            yield self._a.origin("uninitialized" if mine.name in ALLOCATIONS else "operator", number)
+            yield self._a.origin(_SORT_OF_OPERATOR.get(mine.name, "operator"), number)
         for one, other in inputs:
             if one.sort == "generator":
                 yield self._a.origin("generator", number)

@@ -83,8 +83,8 @@ class Tracer(TorchDispatchMode):
             outputs = self._values([result, [item for item in written if item is not result]])
 
         # Autograd has already numbered the node for this call, if there is one.
-        self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)  # type: ignore[attr-defined]
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
+        node = torch._C._current_autograd_node()
         backward = (node.name(), self._forward_sites.get(node._sequence_nr())) if node else (None, None)
         is_view = getattr(operator, "is_view", False)
         self._operations.append(Operation(name, self.stage, site, inputs, outputs, is_view, *backward))
