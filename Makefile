@@ -49,4 +49,4 @@ soak: $(VENV)/ready
 	KILLS=100 $(PYTEST) -n 0 -s --timeout 0 tests/test_kills.py
 
 bench: $(VENV)/ready
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,11 +1,6 @@
-"""The deterministic kernels against PyTorch's. Run with ``python -m benchmarks.kernels [group ...]`` on a GPU."""
+"""The deterministic kernels against PyTorch's, on a GPU."""
 
-import argparse
-import os
-import statistics
-import sys
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -15,23 +10,25 @@ from torch.nn import functional as F
 
 from benchmarks import kernels_operators as operators
 from benchmarks.kernels_operators import Workload, indices, values, with_backward
-from benchmarks.timing import Timing, alternate
+from benchmarks.timing import OURS, report, seconds_a_call, take_turns
 from lightning_det import deterministic_mode
 
 NODES, EDGES = 169_343, 2_315_598
-TURNS = 7
-SECONDS_A_SAMPLE = 0.005
+ROUNDS = 7
+SECONDS_A_SAMPLE = 0.01
 
 Mode = Callable[[], AbstractContextManager[object]]
 MODES: dict[str, Mode] = {
     "nondeterministic": nullcontext,
-    "lightning_det": partial(deterministic_mode, portable_dropout=True),
+    OURS: partial(deterministic_mode, portable_dropout=True),
     "PyTorch deterministic": partial(deterministic_mode, kernels=False),
 }
 # The most that lightning_det may cost, as a multiple of the nondeterministic time.
 TARGETS = {
     "scatter_add_, 2.3M x 256 into 169k": 1.0,
     "scatter_add_, 1M x 64 into 100": 1.0,
+    "scatter_add_, 2.3M x 256 into 169k, Zipf indices": 1.0,
+    "scatter_add_, 1M x 64 into 100, Zipf indices": 1.0,
     "GCN step": 1.10,
     "GAT step": 1.10,
     "segmentation step, ResNet-50": 1.15,
@@ -47,8 +44,9 @@ def skewed(limit: int, count: int) -> Tensor:
 def scatter() -> Iterator[tuple[str, Workload]]:
     for title, index, rows, width in [
         ("2.3M x 256 into 169k", indices(NODES, EDGES), NODES, 256),
-        ("the same, Zipf indices", skewed(NODES, EDGES), NODES, 256),
+        ("2.3M x 256 into 169k, Zipf indices", skewed(NODES, EDGES), NODES, 256),
         ("1M x 64 into 100", indices(100, 1_000_000), 100, 64),
+        ("1M x 64 into 100, Zipf indices", skewed(100, 1_000_000), 100, 64),
         ("10k x 64 into 1k", indices(1000, 10_000), 1000, 64),
     ]:
         source = values(len(index), width)
@@ -111,68 +109,29 @@ def dropout() -> Iterator[tuple[str, Workload]]:
     yield "portable dropout", with_backward(F.dropout, values(16, 1024, 3072))
 
 
-GROUPS = {
-    group.__name__: group
-    for group in (
-        *(scatter, graphs, segmentation, dropout),
-        *(operators.pooling, operators.resampling, operators.losses),
-        *(operators.indexed, operators.statistics, operators.vision),
-    )
-}
+GROUPS = (
+    *(scatter, graphs, segmentation, dropout),
+    *(operators.pooling, operators.resampling, operators.losses),
+    *(operators.indexed, operators.statistics, operators.vision),
+)
 
 
-def time_under(mode: Mode, workload: Workload, calls: int) -> float:
+def _seconds_under(mode: Mode, workload: Workload, calls: int) -> float:
+    """Changing the mode is not timed, and neither is the first call after it."""
     with mode():
-        return alternate({"": workload}, rounds=2, calls=calls, synchronize=torch.cuda.synchronize)[""].median
+        workload()
+        return seconds_a_call(workload, calls, torch.cuda.synchronize)
 
 
-def take_turns(workload: Workload) -> dict[str, Timing]:
-    """The timing under each mode that does not refuse the workload. Changing the mode is not timed."""
-    calls = {}
-    for name, mode in MODES.items():
-        try:
-            calls[name] = max(1, round(SECONDS_A_SAMPLE / time_under(mode, workload, 1)))
-        except RuntimeError as error:
-            if name != "PyTorch deterministic" or "does not have a deterministic" not in str(error):
-                raise
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(TURNS):
-        for name in calls if turn % 2 else reversed(calls):
-            samples[name].append(time_under(MODES[name], workload, calls[name]))
-    quartiles = {name: statistics.quantiles(seconds, n=4) for name, seconds in samples.items()}
-    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
-
-
-def report(title: str, timings: Mapping[str, Timing]) -> None:
-    """Print each mode's time, and its cost as a multiple of the nondeterministic one."""
-    costs = {name: timing.median / timings["nondeterministic"].median for name, timing in timings.items()}
-    if target := TARGETS.get(title):
-        title += f" (target {target:.2f}x: {'met' if costs['lightning_det'] <= target else 'MISSED'})"
-    print(title)
-    for name in MODES:
-        print(f"  {name:<24}" + (f"{timings[name]!s:<36}{costs[name]:.2f}x" if name in timings else "raises"))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; by default all")
-    chosen = parser.parse_args().groups or list(GROUPS)
-    if unknown := [name for name in chosen if name not in GROUPS]:
-        parser.error(f"there is no group {unknown[0]}. Choose from {', '.join(GROUPS)}.")
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark times CUDA kernels. Run it on a machine with a CUDA device.")
-    # cuBLAS reads this once, so all modes share it.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    warnings.filterwarnings("ignore", ".*(beta|[Ss]parse invariant)")
-    torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for name in chosen:
-        try:
-            for title, workload in GROUPS[name]():
-                report(title, take_turns(workload))
-        except ModuleNotFoundError as error:
-            print(f"Skipped {name}: install {error.name} to run it.")
-
-
-if __name__ == "__main__":
-    main()
+def measure(group: Callable[[], Iterator[tuple[str, Workload]]]) -> None:
+    """Times each workload under each mode that does not refuse it."""
+    for title, workload in group():
+        measures = {}
+        for name, mode in MODES.items():
+            try:
+                calls = max(1, round(SECONDS_A_SAMPLE / _seconds_under(mode, workload, 1)))
+                measures[name] = partial(_seconds_under, mode, workload, calls)
+            except RuntimeError as error:
+                if name == OURS or "does not have a deterministic" not in str(error):
+                    raise
+        report(title, take_turns(measures, ROUNDS), TARGETS.get(title))

@@ -75,6 +75,8 @@ def _route(
 ) -> Tensor | None:
     if grad.shape != indices.shape or grad.shape[:-spatial] != self.shape[:-spatial]:
         return None
+    if (indices.dtype, indices.device) != (torch.int64, grad.device):
+        return None
     result = grad.new_zeros(self.shape)
     if grad.numel():
         planes = math.prod(self.shape[:-spatial])

@@ -15,6 +15,7 @@ from lightning_det.kernels.segments import (
     Segments,
     accumulator,
     group,
+    group_index,
     require_in_range,
     segment_add,
     segment_product,
@@ -38,6 +39,14 @@ def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | 
     return scatter_reduce(self, dim, index, src, "sum")
 
 
+@updates("scatter_.src", "scatter.src", "scatter.src_out")
+def scatter_into_scalar(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | None:
+    """PyTorch's deterministic kernel fails on a target without dimensions, as in the backward pass of its median."""
+    if self.ndim:
+        return None
+    return lambda target: target.unsqueeze(0).scatter_(dim, _with_a_dimension(index), _with_a_dimension(src))
+
+
 @updates("scatter_.reduce", "scatter.reduce", "scatter.reduce_out")
 def scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str) -> Update | None:
     names = {"add": "sum", "multiply": "prod"}
@@ -53,15 +62,15 @@ def scatter_reduce(
         return None
     if reduce == "mean" and self.dtype == torch.bool:
         return None
+    # PyTorch's deterministic kernel fails on a target without dimensions.
+    may_decline = reduce != "prod" and self.ndim > 0
     self, index, src = map(_with_a_dimension, (self, index, src))
-    if not self.ndim == index.ndim == src.ndim:
-        return None
     dim %= self.ndim
-    if any(size > src.size(d) or (d != dim and size > self.size(d)) for d, size in enumerate(index.shape)):
+    if not _fits(self.shape, dim, index.shape, src.shape):
         return None
     if not index.numel():
-        return _leave_alone if reduce == "prod" else None
-    if reduce != "prod" and _stock_is_faster(self, dim, index):
+        return None if may_decline else _leave_alone
+    if may_decline and _stock_is_faster(self, dim, index):
         return None
     return partial(reduce_into, dim=dim, index=index, source=src, reduce=reduce, include_self=include_self)
 
@@ -71,7 +80,7 @@ def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: c
     if (spread := _spread(self, dim, index, source)) is None or not spread.numel():
         return None
     dim %= spread.ndim
-    if _stock_is_faster(_with_a_dimension(self), dim, spread):
+    if self.ndim and _stock_is_faster(self, dim, spread):
         return None
     if alpha != 1:
         if torch.result_type(source, alpha) != source.dtype:
@@ -125,26 +134,31 @@ def reduce_into(
     target: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str = "sum", include_self: bool = True
 ) -> None:
     """``target.scatter_reduce_(...)`` for checked shapes, a non-negative ``dim`` and an index that is not empty."""
-    target = _with_a_dimension(target)
-    for d, size in enumerate(index.shape):
-        source = source.narrow(d, 0, size) if size < source.size(d) else source
-        target = target.narrow(d, 0, size) if size < target.size(d) and d != dim else target
+    target, shape = _with_a_dimension(target), index.shape
+    source, target = _cropped(source, shape), _cropped(target, (*shape[:dim], target.size(dim), *shape[dim + 1 :]))
 
     # Along the dimensions in which the index is only repeated, whole slices move together under one key.
     keyed = _keyed_dimensions(dim, index)
-    keys = index.as_strided([index.size(d) for d in keyed], [index.stride(d) for d in keyed])
-    require_in_range(keys, target.size(dim))
-    if len(keyed) > 1:
-        keys = _flat_places(keys, keyed.index(dim), [target.size(d) for d in keyed])
+    keys, sizes = _keys(index, keyed), target.shape
+    if len(keyed) == 1:
+        segments = group_index(keys, sizes[dim])
+    else:
+        require_in_range(keys, sizes[dim])
+        places = [sizes[d] for d in keyed]
+        segments = group(_flat_places(keys, keyed.index(dim), places), math.prod(places))._replace(longest=shape[dim])
         order = [*range(keyed[0]), *keyed, *(d for d in range(keyed[0], index.ndim) if d not in keyed)]
         target, source = target.permute(order), source.permute(order)
+        sizes = target.shape
 
-    outer, inner = math.prod(target.shape[: keyed[0]]), math.prod(target.shape[keyed[0] + len(keyed) :])
+    outer, inner = math.prod(sizes[: keyed[0]]), math.prod(sizes[keyed[0] + len(keyed) :])
     rows = target.reshape(outer, -1, inner)
-    segments = group(keys, rows.size(1))._replace(longest=index.size(dim))
     _reduce_rows(rows, segments, source.reshape(outer, -1, inner), reduce, include_self)
     if rows.data_ptr() != target.data_ptr():
-        target.copy_(rows.view(target.shape))
+        target.copy_(rows.view(sizes))
+
+
+def _cropped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.as_strided(shape, tensor.stride())
 
 
 def _reduce_rows(rows: Tensor, segments: Segments, source: Tensor, reduce: str, include_self: bool) -> None:
@@ -174,16 +188,24 @@ def _flat_places(index: Tensor, dim: int, shape: list[int]) -> Tensor:
 
 
 def _keyed_dimensions(dim: int, index: Tensor) -> list[int]:
-    return [d for d, stride in enumerate(index.stride()) if d == dim or (stride and index.size(d) > 1)]
+    shape = index.shape
+    return [d for d, stride in enumerate(index.stride()) if d == dim or (stride and shape[d] > 1)]
+
+
+def _keys(index: Tensor, keyed: list[int]) -> Tensor:
+    shape, strides = index.shape, index.stride()
+    return index.as_strided([shape[d] for d in keyed], [strides[d] for d in keyed])
 
 
 def _stock_is_faster(self: Tensor, dim: int, index: Tensor) -> bool:
+    if index.size(dim) > FEW_TERMS and self.numel() <= MANY_PLACES:
+        return False
     keyed = _keyed_dimensions(dim, index)
     terms, places = math.prod(index.size(d) for d in keyed), math.prod(self.size(d) for d in keyed)
     if terms > FEW_TERMS and places <= max(MANY_PLACES, 32 * terms):
         return False
     # PyTorch's deterministic kernel wraps negative indices around, where its atomic kernel raises.
-    require_in_range(index.as_strided([index.size(d) for d in keyed], [index.stride(d) for d in keyed]), self.size(dim))
+    require_in_range(_keys(index, keyed), self.size(dim))
     return True
 
 
@@ -198,6 +220,12 @@ def _spread(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | N
     strides = [0] * len(shape)
     strides[dim] = index.stride(0) if index.ndim else 0
     return index.as_strided(shape, strides)
+
+
+def _fits(target: torch.Size, dim: int, index: torch.Size, source: torch.Size) -> bool:
+    if not len(target) == len(index) == len(source):
+        return False
+    return all(size <= source[d] and (d == dim or size <= target[d]) for d, size in enumerate(index))
 
 
 def _agree(self: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:

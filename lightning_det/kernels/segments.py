@@ -7,6 +7,7 @@ segments, the strides, the tiling, the device or the presence of Triton.
 Operands are (outer, rows, inner) tensors with any strides. Segments run over the rows.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,12 @@ from torch import Tensor
 from lightning_det.kernels.launching import launched
 
 PIECE = 256
+# Up to these sizes a counting sort groups an index sooner than a radix sort.
+FEW_ROWS = 255
+_COUNTED_TERMS = 1 << 21
 # Without Triton the terms are gathered into memory, at most about this many at a time.
 _GATHERED_ELEMENTS = 1 << 27
+_KEY_DTYPES = {dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 
 
 class Segments(NamedTuple):
@@ -30,9 +35,10 @@ class Segments(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.numel() - 1
 
 
+@cache
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.promote_types(dtype, torch.complex64)
@@ -47,10 +53,21 @@ def require_in_range(index: Tensor, size: int) -> None:
 def group(keys: Tensor, rows: int) -> Segments:
     """The positions of each key in ``range(rows)``, in their order. A key equal to ``rows`` belongs to no segment."""
     # A radix sort takes one pass a byte.
-    narrow = next(d for d in (torch.uint8, torch.int16, torch.int32, torch.int64) if rows < torch.iinfo(d).max)
+    narrow = next(dtype for dtype, largest in _KEY_DTYPES.items() if rows < largest)
     ordered, picks = keys.to(narrow).reshape(-1).sort(stable=True)
     offsets = torch.searchsorted(ordered, torch.arange(rows + 1, dtype=narrow, device=keys.device))
-    return Segments(offsets, picks, None, len(picks))
+    return Segments(offsets, picks, None, picks.numel())
+
+
+def group_index(index: Tensor, rows: int) -> Segments:
+    """``group`` for a caller's index, which has one dimension, is not empty, and must lie in ``range(rows)``."""
+    terms = index.numel()
+    if rows <= FEW_ROWS and terms <= _COUNTED_TERMS:
+        offsets, picks = index.new_empty(rows + 1, dtype=torch.int64), index.new_empty(terms, dtype=torch.int64)
+        if launched("grouping_triton", index.device, offsets, picks, index, rows):
+            return Segments(offsets, picks, None, terms)
+    require_in_range(index, rows)
+    return group(index, rows)
 
 
 def transposed(positions: Tensor, weights: Tensor | None, size: int) -> Segments:
@@ -66,7 +83,7 @@ def segment_sum(segments: Segments, source: Tensor, dtype: torch.dtype | None = 
         parts = segment_sum(segments, torch.view_as_real(source).flatten(2), dtype.to_real())
         return torch.view_as_complex(parts.unflatten(2, (source.size(2), 2)))
     result = source.new_empty(source.size(0), segments.rows, source.size(2), dtype=dtype)
-    if not (result.numel() and len(segments.picks)):
+    if not (result.numel() and segments.picks.numel()):
         return result.zero_()
     if not launched("segments_triton", source.device, result, segments, source, False):
         result.copy_(_sum_without_triton(segments, source))
@@ -75,13 +92,12 @@ def segment_sum(segments: Segments, source: Tensor, dtype: torch.dtype | None = 
 
 def segment_add(target: Tensor, segments: Segments, source: Tensor) -> None:
     """Add the sums to ``target``, rounding once. The rows of empty segments keep their bits."""
-    if not (target.numel() and len(segments.picks)):
+    if not (target.numel() and segments.picks.numel()):
         return
-    wide = accumulator(source.dtype)
     if target.dtype == torch.bool:
-        target.logical_or_(segment_sum(segments, source.to(torch.uint8), wide))
+        target.logical_or_(segment_sum(segments, source.to(torch.uint8), torch.int64))
     elif target.is_complex() or not launched("segments_triton", source.device, target, segments, source, True):
-        total = (target + segment_sum(segments, source, wide)).to(target.dtype)
+        total = (target + segment_sum(segments, source, accumulator(source.dtype))).to(target.dtype)
         target.copy_(total.where(segments.offsets.diff()[:, None] > 0, target))
 
 

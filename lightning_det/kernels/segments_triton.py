@@ -8,18 +8,20 @@ piece covers exactly one position that is a multiple of the piece length, and th
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc, var-annotated"
 
+from functools import partial
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_det.kernels.launching import Launcher
 from lightning_det.kernels.segments import PIECE, Segments, accumulator
 
 _PIECE = tl.constexpr(PIECE)
-_ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int64: tl.int64}
 _TABLES = ["offsets", "picks", "weights"]
+# A fused multiply-add would round differently from the sum without Triton.
+_launcher = partial(Launcher, enable_fp_fusion=False)
 
 
 class Tile(NamedTuple):
@@ -41,28 +43,27 @@ def choose_tile(inner: int, longest: int) -> Tile:
 def launch(target: Tensor, segments: Segments, source: Tensor, add: bool) -> None:
     outer, rows, inner = target.shape
     offsets, picks, weights, longest = segments
-    wide = accumulator(source.dtype)
     tile = choose_tile(inner, longest)
     blocks = -(-inner // tile.columns)
-    shared = (offsets, picks, weights, source, *source.stride(), inner, _ACCUMULATORS[wide], *tile[:3])
-    # A fused multiply-add would round differently from the sum without Triton.
-    options = {"num_warps": tile.warps, "enable_fp_fusion": False}
+    tables, shared = (offsets, picks, weights, source), (*source.stride(), inner, *tile[:3])
 
     partials, pieces = None, 0
     if longest >= PIECE:
-        pieces = -(-len(picks) // PIECE)
-        partials = source.new_empty(outer, pieces, inner, dtype=wide)
-        grid = (-(-outer * pieces // tile.segments) * blocks,)
-        _sum_pieces[grid](partials, outer, pieces, rows, rows.bit_length(), *shared, **options)
-    grid = (-(-outer * rows // tile.segments) * blocks,)
-    _sum_segments[grid](target, *target.stride(), add, partials, outer, pieces, rows, *shared, **options)
+        pieces = -(-picks.numel() // PIECE)
+        partials = source.new_empty(outer * pieces * inner, dtype=accumulator(source.dtype))
+        programs = -(-outer * pieces // tile.segments) * blocks
+        _sum_pieces(programs, tile.warps, (partials, *tables), (outer, pieces, rows, rows.bit_length(), *shared))
+    programs = -(-outer * rows // tile.segments) * blocks
+    sizes = (*target.stride(), add, outer, pieces, rows, *shared)
+    _sum_segments(programs, tile.warps, (target, partials, *tables), sizes)
 
 
+@_launcher
 @triton.jit(do_not_specialize=["outer", "pieces", "rows", "halvings", *_TABLES])
 def _sum_pieces(
-    partials, outer, pieces, rows, halvings,
-    offsets, picks, weights, source, outer_stride, row_stride, inner_stride, inner,
-    WIDE: tl.constexpr, SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
+    partials, offsets, picks, weights, source,
+    outer, pieces, rows, halvings, outer_stride, row_stride, inner_stride, inner,
+    SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     slot, column = _tile_of_program(inner, SEGMENTS, COLUMNS)
     batch = slot // pieces
@@ -73,16 +74,17 @@ def _sum_pieces(
     full = (batch < outer) & (position >= start) & (first + _PIECE <= tl.load(offsets + row + 1))
 
     terms = source + batch * outer_stride + column * inner_stride
-    total = _walk(terms, row_stride, column < inner, picks, weights, first, tl.where(full, _PIECE, 0), WIDE, UNROLL)
+    total = _walk(terms, row_stride, column < inner, picks, weights, first, tl.where(full, _PIECE, 0), UNROLL)
     tl.store(partials + slot * inner + column, total, full & (column < inner))
 
 
+@_launcher
 @triton.jit(do_not_specialize=["outer", "pieces", "rows", *_TABLES])
 def _sum_segments(
-    target, target_outer_stride, target_row_stride, target_inner_stride, ADD: tl.constexpr,
-    partials, outer, pieces, rows,
-    offsets, picks, weights, source, outer_stride, row_stride, inner_stride, inner,
-    WIDE: tl.constexpr, SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
+    target, partials, offsets, picks, weights, source,
+    target_outer_stride, target_row_stride, target_inner_stride, ADD: tl.constexpr,
+    outer, pieces, rows, outer_stride, row_stride, inner_stride, inner,
+    SEGMENTS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     slot, column = _tile_of_program(inner, SEGMENTS, COLUMNS)
     batch = slot // rows
@@ -92,17 +94,17 @@ def _sum_segments(
     rest = (length % _PIECE).to(tl.int32)
 
     terms = source + batch * outer_stride + column * inner_stride
-    total = _walk(terms, row_stride, column < inner, picks, weights, start + length - rest, rest, WIDE, UNROLL)
+    total = _walk(terms, row_stride, column < inner, picks, weights, start + length - rest, rest, UNROLL)
     if partials is not None:
         sums = partials + batch * pieces * inner + column
         first, count = (start + _PIECE - 1) // _PIECE, (length // _PIECE).to(tl.int32)
-        total = _walk(sums, inner, column < inner, None, None, first, count, WIDE, UNROLL) + total
+        total = _walk(sums, inner, column < inner, None, None, first, count, UNROLL) + total
 
     place = target + batch * target_outer_stride + row * target_row_stride + column * target_inner_stride
     written = (batch < outer) & (column < inner)
     if ADD:
         written = written & (length > 0)
-        total = tl.load(place, written, 0).to(WIDE) + total
+        total = tl.load(place, written, 0).to(total.dtype) + total
     tl.store(place, total.to(target.dtype.element_ty), written)
 
 
@@ -128,9 +130,12 @@ def _row_at(offsets, rows, halvings, position):
 
 
 @triton.jit
-def _walk(terms, row_stride, in_row, picks, weights, first, count, WIDE: tl.constexpr, UNROLL: tl.constexpr):
+def _walk(terms, row_stride, in_row, picks, weights, first, count, UNROLL: tl.constexpr):
     """The sum of ``count`` terms from position ``first`` on, from left to right."""
-    total = tl.zeros(terms.shape, WIDE)
+    if terms.dtype.element_ty.is_int():
+        total = tl.zeros(terms.shape, tl.int64)
+    else:
+        total = tl.zeros(terms.shape, tl.float64 if terms.dtype.element_ty.is_fp64() else tl.float32)
     most = tl.max(count)
     done = 0
     while done < most:
@@ -142,7 +147,7 @@ def _walk(terms, row_stride, in_row, picks, weights, first, count, WIDE: tl.cons
                 pick = tl.load(picks + pick, done + lane < count, 0)
             picked += (pick,)
         for lane in tl.static_range(UNROLL):
-            term = tl.load(terms + picked[lane] * row_stride, (done + lane < count) & in_row, 0).to(WIDE)
+            term = tl.load(terms + picked[lane] * row_stride, (done + lane < count) & in_row, 0).to(total.dtype)
             if weights is not None:
                 term = term * tl.load(weights + first + done + lane, done + lane < count, 0)
             loaded += (term,)

@@ -71,6 +71,6 @@ def undo_optimizer_casts(optimizers: list[Any], stored: list[dict[str, Any]]) ->
     for optimizer, states in zip(optimizers, stored, strict=False):
         for number, parameter in enumerate(parameters_of(optimizer)):
             live = optimizer.state.get(parameter) or {}
-            for key, value in states.get("state", {}).get(number, {}).items():
+            for key, value in (states.get("state", {}).get(number) or {}).items():
                 if type(value) is type(live.get(key)) is torch.Tensor and value.dtype != live[key].dtype:
                     live[key] = value.to(live[key].device, copy=True)

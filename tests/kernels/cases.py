@@ -167,6 +167,7 @@ def embedding_bag():
 # The target's shape, the dimension, the index's shape, what that is expanded to, and the source's shape.
 SCATTERS = [
     ((5,), 0, (700,), (700,), (700,)),
+    ((300,), 0, (700,), (700,), (700,)),
     ((3, 4), 0, (900, 1), (900, 4), (900, 4)),
     ((4, 5), -1, (4, 30), (4, 30), (4, 30)),
     ((4, 50), 1, (1, 30), (4, 30), (4, 30)),

@@ -89,11 +89,6 @@ def test_torchvision(name):
         evaluate(case, Source("cuda"))
 
 
-def run_alone(statements):
-    program = f"import sys, torch\nfrom lightning_det.mode import Mode\nMode().apply()\n{statements}"
-    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-
-
 def test_torchvision_may_be_imported_afterwards():
     pytest.importorskip("torchvision")
     # Lightning may import torchvision, so the package's own __init__ is skipped.
@@ -111,13 +106,24 @@ print(x.grad.sum().item())
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "9.0\n"
 
 
-@pytest.mark.parametrize(("terms", "index", "raises"), [(9000, 3, False), (9000, 256, True), (2, -1, True)])
-def test_bad_indices_raise(terms, index, raises):
-    finished = run_alone(
-        f"index = torch.full(({terms},), {index}, device='cuda')\n"
-        "print(torch.zeros(4, device='cuda').index_add_(0, index, index.float()).cpu())"
-    )
-    assert (finished.returncode != 0) == raises == ("device-side assert" in finished.stderr), finished.stderr
+@pytest.mark.parametrize(
+    ("rows", "terms", "bad"), [(4, 9000, 4), (4, 9000, -1), (4, 9000, 1 << 32), (300, 9000, 1 << 16), (4, 2, -1)]
+)
+def test_bad_indices_raise(rows, terms, bad):
+    """Each way of grouping has its own check. A failed one ends the process's CUDA context."""
+    program = f"""
+import torch
+from lightning_det import deterministic_mode
+with deterministic_mode():
+    index = torch.zeros({terms}, dtype=torch.long, device="cuda")
+    for last in (3, {bad}):
+        index[-1] = last
+        torch.zeros({rows}, device="cuda").index_add_(0, index, index.float()).cpu()
+        print("accepted", last, flush=True)
+"""
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert finished.stdout == "accepted 3\n", finished.stderr
+    assert "device-side assert" in finished.stderr
 
 
 def segment(image, target):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_det.kernels import launching, segments
-from lightning_det.kernels.segments import group, segment_add, segment_sum
+from lightning_det.kernels.segments import group, group_index, segment_add, segment_sum
 
 LENGTHS = [0, 1, 255, 256, 257, 0, 3, 512, 3000, 70, 0]
 
@@ -54,6 +54,28 @@ def test_rows_without_terms_keep_their_bits(device):
 def test_keys_survive_being_narrowed(rows, device):
     offsets, picks, _, _ = group(torch.tensor([rows, rows - 1, 0, rows - 1], device=device), rows)
     assert (offsets[[0, 1, -2, -1]].tolist(), picks.tolist()) == ([0, 1, 1, 3], [2, 1, 3, 0])
+
+
+@pytest.mark.parametrize(("rows", "terms"), [(1, 1), (7, 4096), (100, 4097), (255, 70_000), (256, 5000)])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_an_index_is_grouped_in_its_order(rows, terms, dtype, device):
+    index = (torch.rand(terms, 3, generator=torch.Generator().manual_seed(0)) ** 2 * rows).to(device, dtype)[:, 1]
+    offsets, picks, _, _ = group_index(index, rows)
+    assert picks.tolist() == np.argsort(index.cpu().numpy(), kind="stable").tolist()
+    assert offsets.tolist() == [0, *index.bincount(minlength=rows).cumsum(0).tolist()]
+    assert not launching._triton_failed
+
+
+@pytest.mark.gpu
+def test_a_remembered_launch_tells_dtypes_and_alignments_apart():
+    _, grouped, source = problem("cuda", inner=64)
+    shifted = torch.cat([source.new_zeros(1), source.flatten()])[1:].view_as(source)
+    expected = segment_sum(grouped, source)
+    for _ in range(2):
+        assert torch.equal(segment_sum(grouped, source), expected)
+        assert torch.equal(segment_sum(grouped, shifted), expected)
+        torch.testing.assert_close(segment_sum(grouped, source.double()).float(), expected, rtol=0, atol=0.01)
+    assert not launching._triton_failed
 
 
 def test_gathering_in_parts_changes_nothing(monkeypatch):

@@ -1,0 +1,54 @@
+"""Measures the package against its yardsticks. Those that need a GPU are skipped without one."""
+
+import argparse
+import logging
+import os
+import warnings
+from functools import partial
+
+import torch
+
+from benchmarks import fingerprint, kernels, long_runs, steps, summation
+
+ON_CPU = {
+    "cpu-steps": steps.on_cpu,
+    "cpu-fingerprint": fingerprint.on_host,
+    "ledger": long_runs.ledger,
+    "long-epoch": long_runs.long_epoch,
+    "ddp": summation.on_three_ranks,
+}
+ON_GPU = {
+    "gpu-steps": steps.on_gpu,
+    "gpu-compiled": steps.compiled,
+    "gpu-fingerprint": fingerprint.on_gpu,
+    **{group.__name__: partial(kernels.measure, group) for group in kernels.GROUPS},
+}
+
+
+def main() -> None:
+    known = ON_CPU | ON_GPU
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(known)}; by default all")
+    chosen = parser.parse_args().names or list(known)
+    if unknown := [name for name in chosen if name not in known]:
+        parser.error(f"there is no benchmark {unknown[0]}. Choose from {', '.join(known)}.")
+    # cuBLAS reads this once, so all contenders share it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", "(?!lightning_det)")
+    torch.manual_seed(0)
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    cpu = torch.cpu.get_capabilities().get("cpu_name")
+    print(f"PyTorch {torch.__version__} on {cpu} with {torch.get_num_threads()} threads, and {gpu or 'no GPU'}")
+    for name in chosen:
+        try:
+            if gpu or name in ON_CPU:
+                known[name]()
+            else:
+                print(f"Skipped {name}: it needs a CUDA device.")
+        except ModuleNotFoundError as error:
+            print(f"Skipped {name}: install {error.name} to run it.")
+
+
+if __name__ == "__main__":
+    main()

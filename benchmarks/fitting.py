@@ -1,0 +1,69 @@
+"""Short fits in a real Trainer, each timed from inside once it has warmed up."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from benchmarks.timing import OURS
+from lightning_det import Deterministic, deterministic_mode
+
+STOCK, FLAG = "Trainer()", "Trainer(deterministic=True)"
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+WARM_UP_STEPS = 4
+
+
+class Learner(pl.LightningModule):
+    def __init__(self, net: nn.Module, loss: Callable[..., Tensor], optimizer: Any = torch.optim.AdamW) -> None:
+        super().__init__()
+        self.net, self.loss, self.optimizer_class = net, loss, optimizer
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return self.loss(self.net, *batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer_class(self.parameters(), lr=1e-4)
+
+
+def repeating(*batch: Tensor, steps: int = 1000) -> DataLoader:
+    """A batch that is ready, so that loading hides no cost."""
+    return DataLoader([batch] * steps, batch_size=None)
+
+
+class Stopwatch(pl.Callback):
+    def __init__(self) -> None:
+        self.readings: list[float] = []
+
+    def on_train_batch_end(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any) -> None:
+        if trainer.global_step in (WARM_UP_STEPS, trainer.max_steps):
+            if module.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.readings.append(time.perf_counter())
+
+
+def fit(contender: str, model: pl.LightningModule, loader: DataLoader, ckpt_path: Any = None, **options: Any) -> Any:
+    """Leaves PyTorch's flags and kernels as it found them, for the next contender."""
+    pl.seed_everything(0, verbose=False)
+    stock_kernels = deterministic_mode(kernels=False, fill_uninitialized_memory=True)
+    with tempfile.TemporaryDirectory() as root, nullcontext() if contender == STOCK else stock_kernels:
+        options = {"accelerator": "cpu", "devices": 1, "default_root_dir": root, "callbacks": [], **QUIET, **options}
+        if contender == OURS:
+            options["callbacks"] = [*options["callbacks"], Deterministic()]
+        elif contender == FLAG:
+            torch.backends.cudnn.deterministic, options["deterministic"] = False, True
+        trainer = pl.Trainer(**options)
+        trainer.fit(model, loader, ckpt_path=ckpt_path)
+    return trainer
+
+
+def seconds_a_step(contender: str, model: pl.LightningModule, loader: DataLoader, steps: int, **options: Any) -> float:
+    watch = Stopwatch()
+    fit(contender, model, loader, max_steps=WARM_UP_STEPS + steps, callbacks=[watch], **options)
+    start, end = watch.readings
+    return (end - start) / steps

@@ -1,0 +1,37 @@
+"""Well-known networks with random weights, each with one batch of random data."""
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.fitting import Learner
+
+Job = tuple[Learner, tuple[Tensor, ...]]
+
+
+def _classification(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(net(images).logits, labels)
+
+
+def resnet18() -> Job:
+    layout = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    net = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **layout))
+    return Learner(net, _classification), (torch.randn(32, 3, 64, 64), torch.randint(1000, (32,)))
+
+
+def resnet50() -> Job:
+    net = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    images = torch.randn(128, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    return Learner(net.to(memory_format=torch.channels_last), _classification), (images, torch.randint(1000, (128,)))
+
+
+def gpt2(rows: int = 16, length: int = 1024, **sizes: int) -> Job:
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
+    net.loss_type = "ForCausalLM"
+    return Learner(net, lambda net, ids: net(ids, labels=ids).loss), (torch.randint(50257, (rows, length)),)
+
+
+def one_layer() -> Job:
+    learner = Learner(nn.Linear(32, 2), lambda net, rows: net(rows).square().mean(), torch.optim.SGD)
+    return learner, (torch.randn(8, 32),)
