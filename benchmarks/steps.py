@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import models
 from benchmarks.fitting import FLAG, STOCK, fit, repeating, seconds_a_step
@@ -20,10 +20,12 @@ def _compare(contenders: list[str], rounds: int, *job: Any, **options: Any) -> d
 
 def on_cpu() -> None:
     model, batch = models.resnet18()
-    report("ResNet-18 step, batch 32 of 64 x 64", _compare([STOCK, OURS], 7, model, repeating(*batch), 4), 1.10)
-    model, batch = models.one_layer()
-    loader = DataLoader([(row,) for row in batch[0]] * 1100, len(batch[0]), shuffle=True)
-    report("One-layer step", _compare([STOCK, OURS], 11, model, loader, 1000), 1.5)
+    report("ResNet-18 step, batch 32 of 64 x 64", _compare([STOCK, OURS], 15, model, repeating(*batch), 3), 1.10)
+    model, (rows,) = models.one_layer()
+    tensors = TensorDataset(rows.repeat(300, 1))
+    for title, dataset in {"a TensorDataset": tensors, "a dataset that may draw": list(tensors)}.items():
+        loader = DataLoader(dataset, len(rows), shuffle=True)
+        report(f"One-layer step on {title}", _compare([STOCK, OURS], 31, model, loader, 200), 1.5)
 
 
 def on_gpu() -> None:

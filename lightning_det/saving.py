@@ -15,7 +15,7 @@ from lightning_det.replication import is_sharded, saved_once
 from lightning_det.resume.entry import FORMATS
 from lightning_det.resume.extra_tensors import Extra, by_place
 from lightning_det.resume.generators import preserved
-from lightning_det.resume.plain import on_host
+from lightning_det.resume.plain import for_storing
 from lightning_det.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Saving:
             "batch_sizes": capture_batch_sizes(self._trainer),
             "inexact": self._flaw(point),
             "ledger": {"run": segment.run, "segment": segment.name, "batch": batch} if recorded else None,
-            "ranks": self._of_all_ranks(on_host(own)),
+            "ranks": self._of_all_ranks(for_storing(own)),
         }
 
     def _flaw(self, point: at.Point) -> str | None:

@@ -48,7 +48,7 @@ def digester_for(kind: type) -> Callable[[Any], int] | None:
         (_PRINTED_EXACTLY, lambda value: digest_text(f"{kind.__name__} {value}")),
         # Unbound, as a subclass may print anything. Hexadecimal, as Python refuses to print very long decimals.
         (int, lambda value: digest_text(f"int {int.__format__(value, 'x')}")),
-        (float, lambda value: digest_text(f"float {float.hex(value)}")),
+        (float, digest_float),
         (complex, lambda value: digest_text(f"complex {value.real.hex()} {value.imag.hex()}")),
         (str, lambda value: digest_text("".join(("str ", value)))),
         ((bytes, bytearray), _digest_byte_string),
@@ -59,6 +59,10 @@ def digester_for(kind: type) -> Callable[[Any], int] | None:
         (image, _digest_image),
     ]
     return next((digester for kinds, digester in digesters if issubclass(kind, kinds)), None)
+
+
+def digest_float(value: float) -> int:
+    return digest_text(f"float {float.hex(value)}")
 
 
 def enum_label(member: enum.Enum) -> str:

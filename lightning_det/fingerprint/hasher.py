@@ -47,7 +47,7 @@ class Pending:
 
     def ready(self) -> bool:
         """Return whether ``result`` would return at once. Never blocks."""
-        return all(transfer.ready() for transfer in self._transfers)
+        return all(map(Transfer.ready, self._transfers))
 
     def result(self) -> list[int]:
         """Return one digest for each submitted value, waiting if need be."""
@@ -76,6 +76,10 @@ class Hasher:
 
         CPU tensors are hashed at once, and CUDA tensors by kernels queued on their device's current stream.
         """
+        if self._plan is None:
+            digests: list[Any] = [value if type(value) is int else digest_on_host(value) for value in values]
+            if None not in digests:
+                return Pending(digests, [], [], len(digests))
         try:
             return self._submit(values)
         except KernelUnavailableError:

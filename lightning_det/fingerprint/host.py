@@ -2,9 +2,9 @@
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from lightning_det.fingerprint.definition import digest_bytes
 from lightning_det.fingerprint.layout import readable_layout
@@ -12,8 +12,8 @@ from lightning_det.fingerprint.layout import readable_layout
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def digest_on_host(tensor: Tensor) -> int | None:
-    """Return the digest of an ordinary CPU tensor, and None for any other."""
+def digest_on_host(tensor: Any) -> int | None:
+    """Return the digest of an ordinary CPU tensor, and None for anything else."""
     layout = readable_layout(tensor)
     if layout is None or not tensor.is_cpu:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_det.fingerprint import leaves
+from lightning_det.fingerprint import digest_float, leaves
 
 Named = tuple[tuple[str, ...], list[Any]]
 
@@ -111,5 +111,7 @@ def _flattened(names: tuple[str, ...], values: list[Any]) -> Named:
     """Only tensors and digests can be hashed, so numbers become digests and lists become their items."""
     if all(issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
         return names, values
+    if all(type(value) is float for value in values):
+        return names, list(map(digest_float, values))
     found = list(map(leaves, values, names))
     return tuple(name for one in found for name in one.names), [value for one in found for value in one.values]

@@ -12,6 +12,7 @@ import xxhash
 
 from lightning_det.fingerprint import fingerprint
 from lightning_det.resume.keys import derive
+from lightning_det.resume.remembering import remembering
 
 Generators = dict[str, Any]
 
@@ -54,6 +55,7 @@ def _bits_of(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
 
 
+@remembering
 def get_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
@@ -69,6 +71,9 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
         _bits_of(generator).state = state
+    elif isinstance(generator, np.random.RandomState) and state["bit_generator"] == "MT19937":
+        # NumPy reads the key item by item, which is five times faster from a list.
+        generator.set_state(state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}})
     else:
         generator.set_state(state)
 
@@ -88,6 +93,7 @@ def seed(generator: Any, key: int) -> None:
         generator.manual_seed(key)
 
 
+@remembering
 def digest(generator: Any) -> int:
     state = get_state(generator)
     if isinstance(generator, random.Random):

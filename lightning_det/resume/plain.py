@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_det.fingerprint import fingerprint
 from lightning_det.resume.generators import GENERATOR_TYPES, get_state, set_state
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -115,6 +116,9 @@ def unpack(packed: Any, device: torch.device) -> Any:
     match packed:
         case "tensor", tensor, on_accelerator:
             return tensor.to(device if on_accelerator else "cpu", copy=True)
+        case "number", digits, dtype, on_accelerator:
+            raw = torch.tensor(list(bytes.fromhex(digits)), dtype=torch.uint8)
+            return raw.view(getattr(torch, dtype))[0].to(device if on_accelerator else "cpu", copy=True)
         case "array", raw, dtype, shape:
             array = np.frombuffer(raw.numpy().tobytes(), np.dtype(dtype)).copy()
             return array[0] if shape is None else array.reshape(shape)
@@ -141,12 +145,28 @@ def pack_users_state(state: Any) -> Any:
         return "unpacked", copy.deepcopy(state)
 
 
-def on_host(packed: Any) -> Any:
-    """Packing leaves tensors on their device, so that it never waits for one. A checkpoint needs them here."""
-    if isinstance(packed, torch.Tensor):
-        return packed.cpu()
-    if type(packed) is dict:
-        return {key: on_host(item) for key, item in packed.items()}
-    if type(packed) in (list, tuple) and not _SCALARS.issuperset(map(type, packed)):
-        return type(packed)(map(on_host, packed))
-    return packed
+def for_storing(packed: Any) -> Any:
+    """Packing leaves tensors on their device, so that it never waits for one. This fetches them, and saves room."""
+    generators: dict[int, Any] = {}
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.cpu()
+        if type(value) is dict:
+            return {key: stored(item) for key, item in value.items()}
+        if type(value) not in (list, tuple) or _SCALARS.issuperset(map(type, value)):
+            return value
+        match value:
+            case tuple(("tensor", torch.Tensor() as tensor, bool(on_accelerator))) if _is_number(tensor):
+                digits = bytes(tensor.cpu().reshape(1).view(torch.uint8).tolist()).hex()
+                return "number", digits, str(tensor.dtype).removeprefix("torch."), on_accelerator
+            case tuple(("generator", str(), _)):  # one object is stored once, however often it appears
+                return generators.setdefault(fingerprint(value), value)
+        return type(value)(map(stored, value))
+
+    return stored(packed)
+
+
+def _is_number(tensor: torch.Tensor) -> bool:
+    """A stored tensor takes 300 bytes however small it is, and each logged value is several."""
+    return tensor.ndim == 0 and tensor.layout == torch.strided and not tensor.is_quantized

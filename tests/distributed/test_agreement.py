@@ -14,6 +14,7 @@ from lightning_det import DivergenceError
 from tests.distributed.configurations import ROWS, recipe, with_strategy
 from tests.resume.test_randomness import rows_by_epoch
 from tests.resume.test_stops import Interrupts
+from tests.support.data import shuffled
 from tests.support.faults import NAMES, STEP, Faulty, edit_checkpoint
 from tests.support.model import Model
 from tests.support.namespace import pl
@@ -174,8 +175,8 @@ def test_an_exception_on_one_rank_hangs_nobody(tmp_path):
 def collectives(root, options):
     """On the default group. The fixed-order sum has a group of its own, in the place of one all-reduce a step."""
     counts = []
-    for epochs in (1, 1, 21):
-        chosen = with_strategy(recipe(max_epochs=epochs, limit_val_batches=0), "ddp")
+    for steps in (1, 1, 81):
+        chosen = with_strategy(recipe(train=partial(shuffled, 1200), max_steps=steps, limit_val_batches=0), "ddp")
         train(root, replace(chosen, save=None, options=options))
         counts.append(dist.group.WORLD._get_sequence_number_for_group())
     return (counts[2] - 2 * counts[1] + counts[0]) / 80
@@ -183,4 +184,4 @@ def collectives(root, options):
 
 def test_no_collective_is_added_to_every_step(tmp_path):
     ours, stock = (on_ranks(collectives, tmp_path, options)[0] for options in ({}, None))
-    assert 0 < ours < stock - 1 + 0.5
+    assert 0 < ours < stock - 1 + 0.25

@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from lightning_det.resume.data.drift import Drift
@@ -31,6 +32,7 @@ class KeyedBatches(Dataset):
         self._fetcher = _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
         self._moment: int | None = None
         self._private: Generators = {}
+        self._may_draw = loader.collate_fn is not default_collate or not _only_indexes_tensors(loader.dataset)
 
     def roots(self) -> dict[str, Any]:
         return {"dataset": self.source, "collate_fn": self._fetcher.collate_fn}
@@ -40,6 +42,8 @@ class KeyedBatches(Dataset):
         users_init()
 
     def __getitem__(self, task: Task) -> Any:
+        if not self._may_draw:
+            return self._fetcher.fetch(task[2])
         if task[0].moment == self._moment:
             return self._load(*task)
         self._moment = task[0].moment
@@ -56,6 +60,15 @@ class KeyedBatches(Dataset):
             for name, generator in self._private.items():
                 seed(generator, derive(keys.of_private(name), keys.seeds.data_rank, number))
             return self._fetcher.fetch(indices)
+
+
+def _only_indexes_tensors(dataset: Any) -> bool:
+    """Such a dataset runs no user code, and feeds the small models on which switching generators would show."""
+    if "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    if type(dataset) is Subset:
+        return type(dataset.indices) in (list, range, Tensor) and _only_indexes_tensors(dataset.dataset)
+    return type(dataset) is TensorDataset and all(type(tensor) is Tensor for tensor in dataset.tensors)
 
 
 class _Tasks:
