@@ -81,7 +81,8 @@ def test_import_changes_nothing_and_registers_the_strategies():
     code = f"""
 import os, torch, {pl.__name__} as pl
 def state():
-    return torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.deterministic, torch.get_rng_state().tolist()
+    flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.deterministic
+    return flags, torch.get_rng_state().tolist()
 before = state()
 import lightning_det
 assert state() == before and not torch.cuda.is_initialized() and "HOROVOD_FUSION_THRESHOLD" not in os.environ

@@ -25,7 +25,7 @@ def _memory(value: object, kind: type) -> bytes:
 def _image(generator: Any) -> Any:
     """These objects hold their whole state in place, so equal bytes mean an equal state, whatever the layout."""
     if generator is _PYTHON:
-        return _memory(generator, _random.Random), generator.gauss_next
+        return _memory(generator, _random.Random), vars(generator)["gauss_next"]
     if generator is _NUMPY and type(bits := generator._bit_generator) is np.random.MT19937:
         return _memory(generator, np.random.RandomState), _memory(bits, np.random.MT19937)
     return None

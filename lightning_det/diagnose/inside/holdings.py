@@ -16,7 +16,7 @@ import torch
 from lightning_det.diagnose.owners import owner_of
 from lightning_det.fingerprint import fingerprint
 from lightning_det.resume.discovery import attributes_of, walk
-from lightning_det.resume.plain import NotPlainError, on_host, pack, unpack
+from lightning_det.resume.plain import NotPlainError, for_storing, pack, unpack
 from lightning_det.resume.streams import named_callbacks
 
 _LARGEST_BYTES = 64 * 2**20
@@ -56,7 +56,7 @@ class Holdings:
         found = {}
         for name in names:
             with suppress(NotPlainError):
-                found[name] = on_host(pack(self._slots[name].value, _LARGEST_BYTES))
+                found[name] = for_storing(pack(self._slots[name].value, _LARGEST_BYTES))
         return found
 
     def give_back(self, packed: dict[str, Any]) -> None:
