@@ -10,20 +10,20 @@ from benchmarks.fitting import Learner
 Job = tuple[Learner, tuple[Tensor, ...]]
 
 
-def _classification(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(net(images).logits, labels)
-
-
 def resnet18() -> Job:
     layout = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
     net = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **layout))
-    return Learner(net, _classification), (torch.randn(32, 3, 64, 64), torch.randint(1000, (32,)))
+    learner = Learner(net, lambda net, images, labels: net(images, labels).loss)
+    return learner, (torch.randn(32, 3, 64, 64), torch.randint(1000, (32,)))
 
 
 def resnet50() -> Job:
-    net = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    import torchvision
+
+    net = torchvision.models.resnet50().to(memory_format=torch.channels_last)
     images = torch.randn(128, 3, 224, 224).contiguous(memory_format=torch.channels_last)
-    return Learner(net.to(memory_format=torch.channels_last), _classification), (images, torch.randint(1000, (128,)))
+    learner = Learner(net, lambda net, images, labels: F.cross_entropy(net(images), labels))
+    return learner, (images, torch.randint(1000, (128,)))
 
 
 def gpt2(rows: int = 16, length: int = 1024, **sizes: int) -> Job:

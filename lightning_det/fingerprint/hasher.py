@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_det.fingerprint.cuda import KernelUnavailableError, Plan, Transfer, kernel_reads
 from lightning_det.fingerprint.definition import combine, digest_text
-from lightning_det.fingerprint.host import digest_on_host
+from lightning_det.fingerprint.host import digest_counters, digest_on_host
 from lightning_det.fingerprint.layout import ORDINARY_TYPES
 from lightning_det.fingerprint.nest import leaves
 from lightning_det.fingerprint.notices import warn_once
@@ -91,8 +91,7 @@ class Hasher:
             self._plan = Plan(values)
         transfers = self._plan.launch()
         work = _Work(values)
-        for slot in self._plan.other_slots:
-            work.settle(slot)
+        work.settle_all(self._plan.other_slots)
         if work.cuda_parts:
             transfers += Plan([work.cuda_parts.get(slot, 0) for slot in range(len(work.slots))]).launch()
         for transfer in transfers:
@@ -108,6 +107,14 @@ class _Work:
         self.slots: list[Any] = list(values)
         self.cuda_parts: dict[int, Tensor] = {}
         self.wholes: list[tuple[int, slice]] = []  # A whole comes after its parts.
+
+    def settle_all(self, slots: list[int]) -> None:
+        counters = digest_counters([self.slots[slot] for slot in slots])
+        for number, slot in enumerate(slots):
+            if counters:
+                self.slots[slot] = counters[number]
+            else:
+                self.settle(slot)
 
     def settle(self, slot: int, depth: int = 0) -> None:
         value = self.slots[slot]

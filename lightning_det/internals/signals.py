@@ -55,7 +55,11 @@ class Preemption:
         terminate, requeue = trainer.received_sigterm, self.requeue_signal
         if self._ranks.size > 1:
             flags = torch.tensor([terminate, bool(requeue), requeue], device=trainer.strategy.root_device)
-            terminate, signalled, total = trainer.strategy.reduce(flags, reduce_op="sum").tolist()
+            if torch.distributed.is_initialized():  # the strategy's `reduce` would add a barrier
+                torch.distributed.all_reduce(flags)
+            else:
+                flags = trainer.strategy.reduce(flags, reduce_op="sum")
+            terminate, signalled, total = flags.tolist()
             requeue = signalled and total // signalled
         if requeue:
             self.requeue_signal = 0

@@ -1,5 +1,5 @@
 """In deterministic mode ``F.interpolate`` and ``F.pad`` avoid some operators on a GPU, in Python, for slow
-decompositions. This leads them back to the operators, whose backward passes are replaced.
+decompositions, and ``torch.compile`` refuses others while it traces. This leads both back to the replaced operators.
 """
 
 from collections.abc import Callable, Sequence
@@ -7,8 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _prims_common
 from torch._decomp import decompositions
+
+_REPLACED = ("median CUDA", "_histc_cuda", "max_unpooling")
 
 
 def close(undo: ExitStack) -> None:
@@ -17,12 +19,17 @@ def close(undo: ExitStack) -> None:
         if (decomposition := getattr(decompositions, name, None)) is not None:
             setattr(decompositions, name, _preferring(operator, decomposition))
             undo.callback(setattr, decompositions, name, decomposition)
+    alert = _prims_common.alert_not_deterministic
+    _prims_common.alert_not_deterministic = lambda caller: None if caller.startswith(_REPLACED) else alert(caller)
+    undo.callback(setattr, _prims_common, "alert_not_deterministic", alert)
 
 
 def _preferring(operator: Callable[..., Tensor], decomposition: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def choose(input: Tensor, *options: Any) -> Tensor:
         # The compiler decomposes these operators in any case.
-        direct = input.is_cuda and input.is_floating_point() and not torch.compiler.is_compiling()
+        direct = (
+            input.is_cuda and (input.is_floating_point() or input.is_complex()) and not torch.compiler.is_compiling()
+        )
         return operator(input, *options) if direct else decomposition(input, *options)
 
     return choose

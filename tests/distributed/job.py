@@ -16,7 +16,7 @@ from tests.support.faults import Faulty
 from tests.support.namespace import pl
 from tests.support.runs import Recipe, prepare
 
-KILLED_AT, SAVED_AT = 9, 5
+KILLED_AT, SAVED_AT = 8, 5
 
 
 class Leaves(pl.Callback):

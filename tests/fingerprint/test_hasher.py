@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lightning_det.fingerprint import Hasher, fingerprint
+from lightning_det.fingerprint.host import digest_counters
 from tests.fingerprint.samples import by_definition
 
 
@@ -18,6 +19,14 @@ def test_mixed_lists_keep_their_order(device):
     assert pending.ready()
     assert hasher.submit([7, *values[1:]]).result() == [7, *expected[1:]]
     assert hasher.submit([]).result() == []
+
+
+@pytest.mark.parametrize("counts", [[3.0, 3.0, 4.0], [0.0, -0.0, 3.0], [3.0, float("nan")]])
+def test_step_counts_beside_other_tensors(device, counts):
+    tensors = [torch.ones(2, device=device), *map(torch.tensor, counts)]
+    expected = list(map(by_definition, tensors))
+    assert Hasher().submit(tensors).result() == expected
+    assert digest_counters(tensors[1:]) == (expected[1:] if counts[-1] == 4 else None)
 
 
 def test_digests_are_of_the_values_at_submission(device):

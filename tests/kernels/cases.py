@@ -106,7 +106,8 @@ def resize(mode, spatial, **options):
             yield on(F.interpolate, (2, 3, *shape), mode=mode, align_corners=corners, **target, **options)
         yield on(F.interpolate, (2, 3, *[1] * spatial), 4, mode=mode, align_corners=corners, **options)
     yield on(F.interpolate, (2, 3, *shape), scale_factor=(1.5, 2.3, 0.6)[-spatial:], mode=mode, **options)
-    yield on(F.interpolate, (0, 3, *shape), 6, mode=mode, **options)
+    if not options:  # PyTorch's antialiased forward pass fails on an empty CUDA batch.
+        yield on(F.interpolate, (0, 3, *shape), 6, mode=mode)
 
 
 def pad(mode):

@@ -136,6 +136,8 @@ def segment(image, target):
 def others(volume, grid, index):
     pooled = F.avg_pool3d(F.max_pool3d(volume, 3, 1), 3, 2, 1)
     sampled = F.grid_sample(pooled, grid, align_corners=False).flatten()
+    unpooled = F.max_unpool3d(*F.max_pool3d(volume, 2, return_indices=True), 2, output_size=(9, 9, 9))
+    sampled = sampled + unpooled.mean() + volume.detach().histc(4, -9, 9)[1] / volume.numel()
     return sampled.new_zeros(7).scatter_add(0, index, sampled).square().sum() + sampled.median(0).values
 
 
