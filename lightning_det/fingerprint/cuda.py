@@ -93,7 +93,10 @@ class Plan:
 
     def _follow(self, tensors: Sequence[Tensor], addresses: list[int]) -> bool:
         for tensor, layout, old, new in zip(tensors, self._layouts.values(), self._addresses, addresses, strict=True):
-            if new != old and not (new and (new - old) % VECTOR_BYTES == 0 and layout.is_stored(tensor)):
+            if new != old and (not new or (new - old) % VECTOR_BYTES):
+                return False
+            # A freed tensor's address is its offset.
+            if new != old and tensor.storage_offset() and not layout.is_stored(tensor):
                 return False
         address_of = dict(zip(self._layouts, addresses, strict=True))
         for device, table in self._tables.items():

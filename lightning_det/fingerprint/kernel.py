@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.fingerprint import definition, table
+from lightning_det.launcher import Launcher
 
 _CHUNK_BYTES = tl.constexpr(definition.CHUNK_BYTES)
 _BLOCK_BYTES = tl.constexpr(definition.BLOCK_BYTES)
@@ -36,9 +37,10 @@ def run_kernel(words: Tensor, launches: list[table.Launch]) -> None:
     """Queue the kernels that turn the table's sums into digests."""
     for unit, divisions, chunks, tensors, first_sum, first_row in launches:
         unroll = _VECTOR_UNROLL if unit == table.VECTOR_BYTES else 1
-        _add_chunk_terms[(chunks,)](words, first_sum, first_row, tensors, unit, divisions, unroll, num_warps=1)
+        _add_chunk_terms(chunks, 1, (words,), (first_sum, first_row, tensors, unit, divisions, unroll))
 
 
+@Launcher
 @triton.jit(do_not_specialize=["first_sum", "first_row", "tensors"])
 def _add_chunk_terms(
     words, first_sum, first_row, tensors, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr

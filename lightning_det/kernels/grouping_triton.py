@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_det.kernels.launching import Launcher
 from lightning_det.kernels.segments import FEW_ROWS
+from lightning_det.launcher import Launcher
 
 _BLOCK = 4096
-_WARPS = 8
+_WARPS = 32
 # The blocks whose counts are read together.
 _STRIP = 16
 # The sort takes seconds to compile, so one version serves all calls.

@@ -6,9 +6,6 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
-
-_REMEMBERED_CALLS = 1024
 
 _triton_failed = False
 
@@ -36,28 +33,3 @@ def launched(module: str, device: torch.device, *args: Any) -> bool:
         )
         return False
     return True
-
-
-class Launcher:
-    """Launches a Triton kernel whose tensors precede its other arguments.
-
-    Triton inspects every argument at each launch to find the compiled version, which takes longer than a small kernel
-    runs. This remembers the version for calls that it has seen.
-    """
-
-    def __init__(self, kernel: Any, **options: object) -> None:
-        self._kernel, self._options = kernel, options
-        self._versions: dict[tuple[object, ...], Any] = {}
-
-    def __call__(self, programs: int, warps: int, tensors: tuple[Tensor | None, ...], others: tuple[int, ...]) -> None:
-        device = torch.cuda.current_device()
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        # Of a tensor, Triton compiles in the dtype and whether it is aligned to 16 bytes.
-        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        call = (device, warps, others, *dtypes, *[address and address % 16 for address in addresses])
-        if (version := self._versions.get(call)) is not None:
-            version[programs, 1, 1](*addresses, *others, stream=torch._C._cuda_getCurrentRawStream(device))
-            return
-        if len(self._versions) >= _REMEMBERED_CALLS:
-            self._versions.clear()
-        self._versions[call] = self._kernel[(programs,)](*tensors, *others, num_warps=warps, **self._options)

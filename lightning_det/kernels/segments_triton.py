@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_det.kernels.launching import Launcher
 from lightning_det.kernels.segments import PIECE, Segments, accumulator
+from lightning_det.launcher import Launcher
 
 _PIECE = tl.constexpr(PIECE)
 _TABLES = ["offsets", "picks", "weights"]
@@ -33,7 +33,9 @@ class Tile(NamedTuple):
     warps: int
 
 
-def choose_tile(inner: int, longest: int) -> Tile:
+def choose_tile(inner: int, longest: int, usual: int) -> Tile:
+    if inner >= 64 and usual >= PIECE:  # Few programs, each bound by the latency of its loads.
+        return Tile(1, 64, 16, 1)
     columns = min(1 << (inner - 1).bit_length(), 128)
     if longest <= 4:
         return Tile(512 // columns, columns, 2, 4)
@@ -43,7 +45,7 @@ def choose_tile(inner: int, longest: int) -> Tile:
 def launch(target: Tensor, segments: Segments, source: Tensor, add: bool) -> None:
     outer, rows, inner = target.shape
     offsets, picks, weights, longest = segments
-    tile = choose_tile(inner, longest)
+    tile = choose_tile(inner, longest, picks.numel() // rows)
     blocks = -(-inner // tile.columns)
     tables, shared = (offsets, picks, weights, source), (*source.stride(), inner, *tile[:3])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from torch._inductor import config as inductor
 from torch.library import Library
 
 from lightning_det.kernels import (  # noqa: F401 (importing a family enters its operators in the registry)
@@ -62,6 +63,10 @@ def _install_kernels(undo: ExitStack) -> None:
     registry.register(_library("aten", undo))
     vision.register(_library("torchvision", undo))
     detours.close(undo)
+    # The compiler pads an unaligned matrix product where a timing favours it, and so never in deterministic mode.
+    # Padding them all needs no timing. GPT-2's step, with its 50,257 logits, is otherwise half as slow again.
+    undo.callback(setattr, inductor, "force_shape_pad", inductor.force_shape_pad)
+    inductor.force_shape_pad = True
 
 
 def _install_dropout(undo: ExitStack) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,16 +19,19 @@ _NO_GRADIENT = 0
 class Sample:
     """Digests by kind, which may still be on their way from the device."""
 
-    taken: list[tuple[str, tuple[str, ...], Pending]] = field(default_factory=list)
+    taken: list[tuple[dict[str, tuple[str, ...]], Pending]] = field(default_factory=list)
 
     def ready(self) -> bool:
-        return all(pending.ready() for _, _, pending in self.taken)
+        return all(pending.ready() for _, pending in self.taken)
 
     def digests(self) -> dict[str, Named]:
         found: dict[str, Named] = {}
-        for kind, names, pending in self.taken:
-            earlier_names, earlier = found.get(kind, ((), []))
-            found[kind] = earlier_names + names, earlier + pending.result()
+        for kinds, pending in self.taken:
+            digests, start = pending.result(), 0
+            for kind, names in kinds.items():
+                earlier_names, earlier = found.get(kind, ((), []))
+                found[kind] = earlier_names + names, earlier + digests[start : start + len(names)]
+                start += len(names)
         return found
 
 
@@ -45,7 +49,7 @@ class Recorder:
 
     def _take(self, sample: Sample, kind: str, named: Named, variant: int = 0) -> None:
         if named[0]:
-            sample.taken.append((kind, named[0], self._hashers[kind, variant].submit(named[1])))
+            sample.taken.append(({kind: named[0]}, self._hashers[kind, variant].submit(named[1])))
 
     def begin_step(self) -> None:
         self._step, self._has_inputs = Sample(), False
@@ -77,16 +81,18 @@ class Recorder:
         self._take(self._step, "grad", (self._tensors.names_of(parameters), gradients), len(parameters))
 
     def has_taken(self, kind: str) -> bool:
-        return any(taken == kind for taken, _, _ in self._step.taken)
+        return any(kind in kinds for kinds, _ in self._step.taken)
 
     def end_step(self) -> Sample:
         self._take_state(self._step)
         return self._step
 
     def _take_state(self, sample: Sample) -> None:
-        self._take(sample, "param", self._tensors.parameters())
-        self._take(sample, "buffer", self._tensors.buffers())
-        self._take(sample, "optimizer", self._tensors.optimizer_state())
+        """All in one submission, as each costs the host several calls into the driver."""
+        state = self._tensors.state()
+        values = [*chain.from_iterable(values for _, values in state.values())]
+        kinds = {kind: names for kind, (names, _) in state.items() if names}
+        sample.taken.append((kinds, self._hashers["state"].submit(values)))
 
     def state(self) -> Sample:
         """All that a checkpoint must give back."""

@@ -73,9 +73,9 @@ class Tensors:
         self.modules()
         return self._parameters.read()
 
-    def buffers(self) -> Named:
+    def state(self) -> dict[str, Named]:
         self.modules()
-        return self._buffers.read()
+        return {"param": self._parameters.read(), "buffer": self._buffers.read(), "optimizer": self._optimizer_state()}
 
     def names_of(self, parameters: list[Any]) -> tuple[str, ...]:
         try:
@@ -86,7 +86,7 @@ class Tensors:
             self._names_by_id |= {id(item): name for name, item in zip(*self.parameters(), strict=True)}
             return tuple(self._names_by_id.setdefault(id(item), "unnamed parameter") for item in parameters)
 
-    def optimizer_state(self) -> Named:
+    def _optimizer_state(self) -> Named:
         parameters, states = [], []
         for optimizer in map(local_optimizer, self._trainer.optimizers):
             members = parameters_of(optimizer)

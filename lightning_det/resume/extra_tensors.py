@@ -23,9 +23,8 @@ class ExtraTensors:
         self._tensors = tensors
 
     def live(self) -> dict[tuple[str, str], torch.Tensor]:
-        tensors = self._tensors
-        state = {"param": tensors.parameters(), "buffer": tensors.buffers(), "optimizer": tensors.optimizer_state()}
-        return {place: value for place, value in by_place(state).items() if isinstance(value, torch.Tensor)}
+        state = by_place(self._tensors.state())
+        return {place: value for place, value in state.items() if isinstance(value, torch.Tensor)}
 
     def non_persistent(self, unchanged: set[tuple[str, str]]) -> list[tuple[str, str]]:
         live, room, chosen = self.live(), _UNCHANGED_BUFFER_BYTES, []

@@ -105,11 +105,12 @@ class Horovod(ParallelStrategy):
 
     def all_gather_object(self, value: Any) -> list[Any]:
         with torch.inference_mode(False):
-            return horovod().allgather_object(value)
+            return horovod().allgather_object(value, "objects")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         with torch.inference_mode(False):
-            return horovod().broadcast_object(obj, src)
+            # Without a name, each rank would use its own object's type, and wait for others to ask for that.
+            return horovod().broadcast_object(obj, src, f"object from {src}")
 
     def barrier(self, name: str | None = None) -> None:
         self.all_gather(torch.zeros(1))

@@ -157,6 +157,18 @@ def test_compiled_models(model, layout):
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kernels", [True, False])
+def test_unaligned_products_are_padded_when_compiled(kernels):
+    from torch._inductor.utils import run_and_get_code
+
+    left, right = (Source("cuda", torch.bfloat16).constant(*shape) for shape in [(16, 8), (8, 13)])
+    torch.compiler.reset()
+    with deterministic_mode(kernels=kernels):
+        product, [code] = run_and_get_code(torch.compile(torch.mm), left, right)
+    torch.testing.assert_close(product, left @ right)
+    assert ("(8, 16)" in code) == kernels
+
+
 def test_compiled_dropout_is_portable():
     def masks(device):
         torch.compiler.reset()

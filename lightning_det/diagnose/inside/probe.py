@@ -155,7 +155,7 @@ class Probe(Callback):
     def _trace_state(self) -> None:
         assert self._tracer
         tensors = self._run.tensors
-        self._tracer.note_result([*tensors.parameters()[1], *tensors.buffers()[1], *tensors.optimizer_state()[1]])
+        self._tracer.note_result([value for _, values in tensors.state().values() for value in values])
 
     def _finish(self, done: int) -> NoReturn:
         run = self._run
