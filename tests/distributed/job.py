@@ -10,6 +10,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from lightning_det import DivergenceError
 from tests.support.data import shuffled, validation
 from tests.support.faults import Faulty
@@ -22,6 +24,9 @@ KILLED_AT, SAVED_AT = 8, 5
 class Leaves(pl.Callback):
     def __init__(self, root, action):
         self.root, self.action = root, action
+
+    def on_fit_start(self, trainer, module):
+        torch.manual_seed(0)  # DDP has seeded again and Horovod has not, and their results are compared
 
     def on_train_batch_start(self, trainer, *arguments):
         if self.action == "kill" and trainer.global_step == KILLED_AT:
