@@ -17,19 +17,25 @@ def resnet18() -> Job:
     return learner, (torch.randn(32, 3, 64, 64), torch.randint(1000, (32,)))
 
 
-def resnet50() -> Job:
+def resnet50(rows: int = 128) -> Job:
     import torchvision
 
     net = torchvision.models.resnet50().to(memory_format=torch.channels_last)
-    images = torch.randn(128, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(rows, 3, 224, 224).contiguous(memory_format=torch.channels_last)
     learner = Learner(net, lambda net, images, labels: F.cross_entropy(net(images), labels))
-    return learner, (images, torch.randint(1000, (128,)))
+    return learner, (images, torch.randint(1000, (rows,)))
 
 
-def gpt2(rows: int = 16, length: int = 1024, **sizes: int) -> Job:
-    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
+def gpt2(rows: int = 16, length: int = 1024, **options: object) -> Job:
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **options))
     net.loss_type = "ForCausalLM"
     return Learner(net, lambda net, ids: net(ids, labels=ids).loss), (torch.randint(50257, (rows, length)),)
+
+
+def gpt2_without_a_mask() -> Job:
+    """Once compiled, transformers passes attention a mask. For a name it does not know, it passes ``is_causal``."""
+    transformers.AttentionInterface.register("causal", transformers.AttentionInterface()["sdpa"])
+    return gpt2(attn_implementation="causal")
 
 
 def one_layer() -> Job:

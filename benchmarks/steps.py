@@ -11,7 +11,12 @@ from benchmarks.fitting import FLAG, STOCK, fit, repeating, seconds_a_step
 from benchmarks.timing import OURS, Timing, judged, report, take_turns
 
 ON_GPU = {"accelerator": "cuda", "precision": "bf16-mixed"}
-GPU_JOBS = {"ResNet-50, batch 128": (models.resnet50, 20), "GPT-2 small, 16 x 1024": (models.gpt2, 6)}
+JOBS = {
+    "ResNet-50, batch 128": (models.resnet50, 20),
+    "GPT-2 small, 16 x 1024": (models.gpt2, 6),
+}
+EAGER_JOBS = JOBS | {"ResNet-50, batch 256": (partial(models.resnet50, 256), 12)}
+COMPILED_JOBS = JOBS | {"GPT-2 small without a mask, 16 x 1024": (models.gpt2_without_a_mask, 12)}
 
 
 def _compare(contenders: list[str], rounds: int, *job: Any, **options: Any) -> dict[str, Timing]:
@@ -29,7 +34,7 @@ def on_cpu() -> None:
 
 
 def on_gpu() -> None:
-    for title, (build, steps) in GPU_JOBS.items():
+    for title, (build, steps) in EAGER_JOBS.items():
         model, batch = build()
         loader = repeating(*(tensor.cuda() for tensor in batch))
         report(f"{title}, step", _compare([STOCK, OURS, FLAG], 3, model, loader, steps, **ON_GPU), 1.03)
@@ -46,7 +51,7 @@ def _peak_bytes(contender: str, model: Any, loader: DataLoader) -> int:
 
 
 def compiled() -> None:
-    for title, (build, steps) in GPU_JOBS.items():
+    for title, (build, steps) in COMPILED_JOBS.items():
         model, batch = build()
         model.net.compile()
         loader = repeating(*(tensor.cuda() for tensor in batch))

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_det import DivergenceError
 from tests.resume.test_stops import Interrupts
 from tests.support.data import WIDTH, shuffled, validation
-from tests.support.faults import NAMES, STEP, Faulty
+from tests.support.faults import NAMES, STEP, Faulty, flip_bit
 from tests.support.model import Model
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
@@ -73,11 +73,12 @@ class RunsAhead(Faulty):
         pass
 
     def on_before_backward(self, loss):
-        torch.cuda._sleep(SLEEP_CYCLES)
+        torch.cuda._sleep(SLEEP_CYCLES * (20 if self.is_due and self.kind else 1))
 
 
 @pytest.mark.parametrize("kind", NAMES)
 def test_late_digests_name_the_true_step(tmp_path, kind):
+    flip_bit(torch.ones(1, device="cuda"))  # loading its kernel waits for the GPU
     recipe = Recipe(partial(RunsAhead, None), partial(shuffled, pin_memory=True), save=AT_EPOCH_END, trainer=CUDA)
     source = train(tmp_path, recipe).checkpoints[0]
     run = prepare(tmp_path, replace(recipe, model=partial(RunsAhead, kind)), "resumed", source)

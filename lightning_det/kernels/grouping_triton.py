@@ -20,7 +20,7 @@ from lightning_det.launcher import Launcher
 _BLOCK = 4096
 _WARPS = 32
 # The blocks whose counts are read together.
-_STRIP = 16
+_STRIP = 64
 # The sort takes seconds to compile, so one version serves all calls.
 _ANY = ["index", "stride", "terms", "rows"]
 

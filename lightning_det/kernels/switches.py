@@ -64,7 +64,7 @@ def _install_kernels(undo: ExitStack) -> None:
     vision.register(_library("torchvision", undo))
     detours.close(undo)
     # The compiler pads an unaligned matrix product where a timing favours it, and so never in deterministic mode.
-    # Padding them all needs no timing. GPT-2's step, with its 50,257 logits, is otherwise half as slow again.
+    # Padding them all needs no timing, and keeps a product such as GPT-2's 50,257 logits on the fast kernels.
     undo.callback(setattr, inductor, "force_shape_pad", inductor.force_shape_pad)
     inductor.force_shape_pad = True
 

@@ -12,16 +12,26 @@ from tests.distributed import job
 from tests.distributed.test_launchers import assert_resumed, outcomes
 from tests.support.namespace import pl
 from tests.support.processes import REPOSITORY, finish, on_ranks, python, start
+from tests.support.scripts import assert_survives_a_kill
+from tests.test_examples import DIGITS
 
 pytestmark = pytest.mark.horovod
 TRAINER = f"import lightning_det, {pl.__name__} as pl; pl.Trainer(strategy='det_horovod', logger=False)"
 
 
-def horovodrun(*command, options=(), **expectations):
+def launched(*options):
     """Horovod listens on every interface, so it gets a network namespace that has only loopback."""
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--network-interface", "lo", *options]
-    return finish(start(*isolated, *launcher, "-np", 3, "-H", "127.0.0.1:3", sys.executable, *command), **expectations)
+    return [*isolated, *launcher, "-np", 3, "-H", "127.0.0.1:3", sys.executable]
+
+
+def horovodrun(*command, options=(), **expectations):
+    return finish(start(*launched(*options), *command), **expectations)
+
+
+def test_the_example(tmp_path):
+    assert_survives_a_kill(tmp_path, *launched(), DIGITS / "train_horovod.py")
 
 
 def test_kill_and_resume(tmp_path):

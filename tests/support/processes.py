@@ -86,10 +86,10 @@ def kill_tree(pid):
                 process.kill()
 
 
-def start(*command, cwd=REPOSITORY, **variables):
+def start(*command, cwd=REPOSITORY, stdout=subprocess.PIPE, **variables):
     defaults = {"PYTHONPATH": os.pathsep.join([str(REPOSITORY), os.environ.get("PYTHONPATH", "")])}
     defaults |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    output = {"stdout": stdout, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(list(map(str, command)), cwd=cwd, env=os.environ | defaults | variables, **output)
 
 

@@ -1,0 +1,30 @@
+"""The examples, run as a user would run them. Horovod's is in `tests/distributed/test_horovod.py`."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support.processes import REPOSITORY, python
+from tests.support.scripts import assert_survives_a_kill
+
+DIGITS = REPOSITORY / "examples" / "digits"
+
+
+def test_the_demo_prints_what_the_readme_shows(tmp_path):
+    [shown] = re.findall(r"```\n(1\. Trainer.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)
+    assert shown in python(DIGITS / "demo.py", cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        [DIGITS / "train_ddp.py"],
+        [DIGITS / "train_cli.py", "fit", "--config", DIGITS / "config.yaml"],
+        [REPOSITORY / "examples" / "distilgpt2" / "finetune.py"],
+    ],
+    ids=lambda command: command[0].stem,
+)
+def test_survives_a_kill(tmp_path, command):
+    assert_survives_a_kill(tmp_path, sys.executable, *command)
