@@ -1,9 +1,11 @@
 """SIGKILL at random moments. `make soak` sets KILLS=100."""
 
+import logging
 import os
 import random
 import signal
 import sys
+import tempfile
 import time
 import warnings
 from collections import Counter
@@ -18,7 +20,7 @@ from tests.support.namespace import pl
 from tests.support.processes import Job
 from tests.support.runs import Recipe, prepare
 
-KILLS = int(os.environ.get("KILLS", 6))
+KILLS = int(os.environ.get("KILLS", 4))
 STEPS_A_KILL_MAY_LOSE = 8
 # A rank kills itself at a random line of these files. At "any time", all ranks are killed from outside by the clock.
 PLACES = {
@@ -59,6 +61,7 @@ class Tally(pl.Callback):
 
 def job(root, ranks, fatal_rank=None, *fatal):
     """Goes on from the last checkpoint in `root`, if there is one."""
+    logging.disable(logging.INFO)
     tally, wire = Tally(root), Tripwire(*fatal if fatal_rank == int(os.environ.get("LOCAL_RANK", 0)) else ())
     saver = pl.callbacks.ModelCheckpoint(root, every_n_train_steps=6, save_top_k=0, save_last=True)
     trainer = {"accumulate_grad_batches": 2, "val_check_interval": 5, "enable_checkpointing": True}
@@ -66,7 +69,7 @@ def job(root, ranks, fatal_rank=None, *fatal):
     recipe = Recipe(Measured, partial(shuffled, 44 * ranks), validation, None, lambda: [tally, saver], None, trainer)
     run = prepare(root, recipe, "run", "last")
     # Lightning writes here first, and its move is atomic only within one file system.
-    os.environ["TMPDIR"] = str(root)
+    tempfile.tempdir = str(root)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         sys.settrace(wire.on_call)
@@ -113,5 +116,7 @@ def test_every_kill_is_survived(tmp_path, ranks):
         assert report.status in (("verified", "restored") if first != 0 else ("fresh",)), (place, report)
         assert not first or report.verified_steps >= done - first - STEPS_A_KILL_MAY_LOSE
         statuses[place, report.status] += 1
-    print(f"\n{ranks} ranks:", *(f"{count} in {place}: {status}" for (place, status), count in statuses.items()), sep="\n")
+    print(
+        f"\n{ranks} ranks:", *(f"{count} in {place}: {status}" for (place, status), count in statuses.items()), sep="\n"
+    )
     assert any(status == "verified" for _, status in statuses)

@@ -1,0 +1,71 @@
+"""What a release has stored must open and verify for good. A change that fails here is a new format."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_det import DivergenceError
+from lightning_det.cli import main
+from lightning_det.ledger.codec import Encoder, decode
+from lightning_det.resume import keys
+from lightning_det.resume.entry import FORMATS
+from tests.formats import exact_run
+from tests.support.processes import python
+
+FIXTURE = Path(__file__).parent / "format1"
+WEIGHT = [-10.892578125, -13.0302734375, -10.3818359375, -13.4482421875, -13.236328125]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "stored")
+
+
+def test_format_1_resumes_and_verifies(stored):
+    model, report = exact_run.fit(stored, stored / "run.ckpt")
+    assert (report.status, report.verified_steps) == ("verified", exact_run.BATCHES - exact_run.SAVED_AFTER)
+    assert (model.weight.tolist(), model.seen.tolist(), model.totals) == (WEIGHT, [84, 73, 76, 79, 93], [136, 135])
+
+
+def test_other_keys_would_fail_to_verify(stored, monkeypatch):
+    monkeypatch.setattr(keys, "repr", lambda parts: f"{parts}!", raising=False)
+    with pytest.raises(DivergenceError, match="batch"):
+        exact_run.fit(stored, stored / "run.ckpt")
+
+
+def test_keys_are_pinned():
+    assert keys.derive("order", 42, 7, 3) == 0xA86C93B925C0BFB3
+
+
+def test_a_new_run_stores_what_format_1_did(tmp_path, stored):
+    exact_run.fit(fresh := tmp_path / "fresh")
+    assert main(["diff", str(stored), str(fresh)]) == 0
+    old, new = (torch.load(root / "run.ckpt", weights_only=True)["lightning_det"] for root in (stored, fresh))
+    assert old["formats"] == new["formats"] == FORMATS
+    assert (old.keys(), old["ranks"][0]["now"].keys()) == (new.keys(), new["ranks"][0]["now"].keys())
+    assert old["ranks"][0]["now"]["seal"] == new["ranks"][0]["now"]["seal"]
+
+
+def test_the_ledgers_records_are_encoded_as_they_were():
+    for path in (parts := sorted(FIXTURE.rglob("*.ledger"))):
+        part, encoder = decode(path.read_bytes()), Encoder()
+        encoded = [encoder.record(record) for record in part.records]
+        assert encoded[-1] in path.read_bytes()
+    assert len(parts) == 2
+
+
+def test_a_checkpoint_loads_as_plain_data_without_the_package(tmp_path):
+    exact_run.fit(tmp_path)
+    code = """
+import sys, torch
+sys.modules["lightning_det"] = None
+print([torch.load(path, weights_only=True)["lightning_det"]["seed"] for path in sys.argv[1:]])
+"""
+    assert "[1, 1]" in python("-c", code, FIXTURE / "run.ckpt", tmp_path / "run.ckpt")
+
+
+def test_show_opens_format_1(stored, capsys):
+    assert main(["show", str(stored / "run.ckpt")]) == 0
+    assert "match" in capsys.readouterr().out
