@@ -1,0 +1,43 @@
+"""The manual's code runs, and prints what it says."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.support.processes import REPOSITORY, python
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+def test_the_program_prints_its_comment(tmp_path, page):
+    [code] = blocks(page, "python")
+    assert code.rpartition("  # ")[2].strip() in python("-c", code, cwd=tmp_path).splitlines()
+
+
+def test_the_diff_gives_a_trainer_with_the_callback(tmp_path):
+    [diff] = blocks("README.md", "diff")
+    lines = [line[2:] for line in diff.splitlines() if not line.startswith("-")]
+    code = ["from lightning.pytorch import Trainer, seed_everything", *lines, "print(trainer.callbacks[0].report)"]
+    assert "status='fresh'" in python("-c", "\n".join(code), cwd=tmp_path)
+
+
+def test_the_command_deletes_only_the_older_ledger_files(tmp_path):
+    (folder := tmp_path / "lightning_det" / "RUN" / "a segment" / "rank0").mkdir(parents=True)
+    for name in (names := ["000000049999-3.ledger", "000000050000-4.ledger", "diverged"]):
+        (folder / name).touch()
+    [command] = blocks("docs/reference.md", "sh")
+    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    assert sorted(path.name for path in folder.iterdir()) == names[1:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], target
