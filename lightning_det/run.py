@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_det.handback import Handback
-from lightning_det.internals.ddp import fix_order_of_sums
+from lightning_det.internals.ddp import fix_order_of_sums, stateful_hook
 from lightning_det.internals.hooks import Hooks
 from lightning_det.internals.loading import SEED_VARIABLE, TRAIN, Loading
 from lightning_det.internals.loops import mixins_for
@@ -95,7 +95,7 @@ class Run:
 
     def environment(self) -> dict[str, Any]:
         chosen = {name: getattr(self._options, name) for name in _OPTIONS_THAT_CHANGE_BITS}
-        return environment.describe(self.trainer) | chosen
+        return environment.describe(self.trainer) | chosen | self.loading.workers_of_streams()
 
     def has_its_callback(self) -> bool:
         return any(callback is self._callback for callback in self.trainer.callbacks)
@@ -160,6 +160,8 @@ class Run:
             self._has_begun_batches = True
             if summation := fix_order_of_sums(self.trainer):
                 self._closing.callback(summation.close)
+            if state := stateful_hook(self.trainer):
+                self.note_limit(f"no checkpoint holds the communication hook's {state}", "Use a hook without state.")
         due = self.ranks.size > 1 and self.position.batches % _BATCHES_BETWEEN_AGREEMENTS == 0
         if due:
             self.ledger.agree()

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_det.internals import callbacks
 from lightning_det.internals import position as at
+from lightning_det.internals.ddp import capture_ddp, restore_ddp
 from lightning_det.internals.logged import capture_logged, restore_logged
 from lightning_det.resume.metrics import capture_metrics, restore_metrics
 from lightning_det.resume.pruning import capture_pruning, restore_pruning
@@ -32,7 +33,7 @@ def take(run: "Run", point: at.Point) -> Snapshot:
         "attributes": run.attributes.capture(),
         "metrics": capture_metrics(trainer),
         "logged": logged,
-        "syncs_buffers": getattr(trainer.strategy.model, "require_forward_param_sync", None),
+        "ddp": capture_ddp(trainer),
     }
 
 
@@ -63,8 +64,7 @@ def give_back(run: "Run", saved: Snapshot) -> None:
     run.gradients.restore(saved["gradients"])
     restore_metrics(trainer, saved["metrics"])
     restore_logged(trainer, saved["logged"])
-    if saved["syncs_buffers"] is not None and hasattr(trainer.strategy.model, "require_forward_param_sync"):
-        trainer.strategy.model.require_forward_param_sync = saved["syncs_buffers"]
+    restore_ddp(trainer, saved["ddp"])
     run.streams.restore(saved["generators"])
     run.streams.set_states(saved["generators_before_batch"] or {})
     run.loading.restore(saved["data"])

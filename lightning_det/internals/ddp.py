@@ -1,7 +1,8 @@
-"""Makes DDP's gradients independent of the step at which the process started."""
+"""Makes what DDP does independent of the step at which the process started."""
 
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_det.namespaces import in_namespace_of
@@ -29,3 +30,27 @@ def fix_order_of_sums(trainer: Any) -> FixedOrderSum | None:
 
 def _has_hook(model: DistributedDataParallel) -> bool:
     return bool(model._get_ddp_logging_data().get("comm_hook"))
+
+
+def stateful_hook(trainer: Any) -> str | None:
+    """The name of the state of one of PyTorch's own hooks, which count their steps and may carry errors forward."""
+    states = [type(state) for _, state in getattr(trainer.strategy.model, "_comm_hooks", ())]
+    return next((kind.__name__ for kind in states if kind.__module__.startswith("torch.distributed.algorithms")), None)
+
+
+def capture_ddp(trainer: Any) -> dict[str, Any] | None:
+    model = trainer.strategy.model
+    if not isinstance(model, DistributedDataParallel):
+        return None
+    # The parameters that this accumulation window has used so far. DDP leaves the others' gradients unreduced.
+    used = model.reducer._get_local_used_map().tolist() if model.find_unused_parameters else []
+    return {"syncs_buffers": model.require_forward_param_sync, "used": "".join(map(str, used))}
+
+
+def restore_ddp(trainer: Any, saved: dict[str, Any] | None) -> None:
+    model = trainer.strategy.model
+    if not (saved and isinstance(model, DistributedDataParallel)):
+        return
+    model.require_forward_param_sync = saved["syncs_buffers"]
+    if model.find_unused_parameters and len(used := model.reducer._get_local_used_map()) == len(saved["used"]):
+        used.copy_(torch.tensor(list(map(int, saved["used"]))))

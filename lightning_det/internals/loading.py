@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import DataLoader, IterableDataset
+
 from lightning_det.internals.patches import Mixin
 from lightning_det.internals.position import BATCH_START
 from lightning_det.namespaces import in_namespace_of
@@ -71,6 +73,14 @@ class Loading:
     def users_loaders(self) -> list[Any]:
         combined = self._loops[TRAIN]._combined_loader
         return combined.flattened if combined is not None else []
+
+    def workers_of_streams(self) -> dict[str, int]:
+        """Each worker batches its own share of a stream, so their number belongs to the environment."""
+        return {
+            f"num_workers of training stream {number}": loader.num_workers
+            for number, loader in enumerate(self.users_loaders())
+            if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+        }
 
     @contextmanager
     def _iterating(self, feed: Feed | str) -> Iterator[None]:

@@ -7,19 +7,21 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_det.summation import FixedOrderSum
 from tests.distributed.configurations import CONFIGURATIONS, ROWS, recipe, resumes, weighted, with_strategy
+from tests.distributed.test_agreement import attempt
 from tests.resume.test_loops import Measured
 from tests.resume.test_randomness import rows_by_epoch
 from tests.support.data import shuffled
 from tests.support.model import Model, sha
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
-from tests.support.runs import assert_resumes, train
+from tests.support.runs import AT_VALIDATION_END, assert_resumes, train
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
@@ -69,6 +71,32 @@ def resumes_with(root, model, strategy):
 )
 def test_resumes_with_options(tmp_path, model, strategy):
     assert all(on_ranks(resumes_with, tmp_path, model, strategy)) == (strategy == "own hook")
+
+
+def resumes_with_unused_parameters(root):
+    chosen = recipe(UsedOnce, save=AT_VALIDATION_END, accumulate_grad_batches=4, val_check_interval=2)
+    assert_resumes(root, with_strategy(chosen, "det_ddp_find_unused_parameters_true"), every=2)
+
+
+class UsedOnce(SometimesUnused):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch * self.extra if batch_idx == 0 else batch, batch_idx)
+
+    loss = Model.loss
+
+
+def test_a_parameter_used_only_before_a_save_in_its_window_is_still_reduced(tmp_path):
+    on_ranks(resumes_with_unused_parameters, tmp_path)
+
+
+def warnings_with_power_sgd(root):
+    hook = {"ddp_comm_hook": powerSGD_hook.powerSGD_hook, "ddp_comm_state": powerSGD_hook.PowerSGDState(None)}
+    return attempt(root, with_strategy(recipe(), partial(pl.strategies.DDPStrategy, **hook)), "run")[2]
+
+
+def test_a_hook_with_state_is_named_at_the_start(tmp_path):
+    [warning] = on_ranks(warnings_with_power_sgd, tmp_path)[0]
+    assert "cannot be resumed exactly: no checkpoint holds the communication hook's PowerSGDState" in warning
 
 
 class NotesADraw(Model):

@@ -3,8 +3,9 @@
 from datetime import timedelta
 
 import pytest
+from torch.utils.data import DataLoader
 
-from tests.support.data import shuffled, validation
+from tests.support.data import BATCH, Stream, shuffled, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
 from tests.support.runs import Recipe, train
@@ -45,3 +46,10 @@ def test_its_resume_is_neither_verified_nor_stopped(tmp_path):
     resumed = train(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[8])
     assert (resumed.report.status, resumed.trainer.global_step) == ("unverifiable", 12)
     assert "persistent workers" in resumed.report.reason
+
+
+def test_other_workers_for_a_stream_are_a_changed_environment(tmp_path):
+    whole = train(tmp_path, Recipe(train=lambda: DataLoader(Stream(), BATCH, num_workers=2)))
+    with pytest.warns(UserWarning, match="num_workers of training stream 0 was 2 and is 0"):
+        resumed = train(tmp_path, Recipe(train=lambda: DataLoader(Stream(), BATCH)), "resumed", whole.checkpoints[5])
+    assert (resumed.report.status, resumed.trainer.global_step) == ("diverged", 12)
