@@ -14,7 +14,7 @@ from benchmarks import models
 from benchmarks.fitting import fit, repeating
 from benchmarks.timing import OURS, alternate, judged, report, take_turns
 from lightning_det.ledger.reader import Place, find_reference
-from lightning_det.ledger.record import Record, When, group_of
+from lightning_det.ledger.record import STEP, Record, When, group_of
 from lightning_det.ledger.store import Segment, Store
 from lightning_det.ledger.writer import Writer
 
@@ -48,7 +48,7 @@ def _write_up_to(store: Store, step: int) -> Place:
     for batch in range(step + 1000):
         if batch in (0, step):
             part = writer.start_part(batch)
-        writer.append(Record(When(batch, False, batch, 0, batch), groups))
+        writer.append(Record(When(batch, STEP, batch, 0, batch), groups))
     writer.close()
     return Place(segment, 0, step, part)
 

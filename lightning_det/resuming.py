@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_det import snapshot
+from lightning_det.callback_models import digests_of_callback_models
 from lightning_det.internals import position as at
 from lightning_det.internals.callbacks import keep_tuned_values
 from lightning_det.ledger.environment import changes
@@ -86,16 +87,22 @@ class Resuming:
             run.position.rescale_epoch(1)
         if self._own["environment"]["precision"] == self._trainer.precision:
             undo_optimizer_casts(self._trainer.optimizers, self._stored_optimizers)
+        other_models = self._other_callback_models()
         snapshot.give_back(run, saved)
         had_own_streams = self._own["environment"]["per_rank_streams"] and not self._own.get("stand_in")
         if not had_own_streams:
             run.split_streams()
-        self._start_verifying(saved)
+        self._start_verifying(saved, other_models)
         self._entry, self._own, self._stored_optimizers = {}, {}, []
         self.snapshot = {key: saved.get(key) for key in ("generators", "validation_logging")}
         run.ledger.agree()
 
-    def _start_verifying(self, saved: Snapshot) -> None:
+    def _other_callback_models(self) -> tuple[str, ...]:
+        """A callback may come or go between the runs."""
+        saved, live = self._own["callback_models"], digests_of_callback_models(self._trainer)
+        return tuple(name for name, digest in live.items() if saved.get(name, digest) != digest)
+
+    def _start_verifying(self, saved: Snapshot, other_models: tuple[str, ...]) -> None:
         run, entry, ledger, rank = self._run, self._entry, self._run.ledger, self._run.ranks.rank
         environment = run.environment()
         found = run.ranks.exchange((changes(self._own["environment"], environment), saved.get("inexact")))
@@ -104,10 +111,10 @@ class Resuming:
         place, unverifiable = place_of(entry, rank), None
         if flaw:
             unverifiable = f"the checkpoint {self._path} is not exact: {flaw}. This run may differ from a whole one"
-        elif differing := self._restore_differences(saved):
+        elif differing := self._restore_differences(saved) | ({"callback": other_models} if other_models else {}):
             when = run.steps.when(run.position.batches)._replace(batch_idx=run.position.batch_idx + 1)
-            ledger.add_finding(Finding("restore", when, (rank,), differing, checkpoint=str(self._path)))
-            place = None
+            ledger.add_finding(finding := Finding("restore", when, (rank,), differing, checkpoint=str(self._path)))
+            place = None if finding.changes_training else place
         elif entry["ledger"] and not place:
             unverifiable = f"the run that saved {self._path} could not write its ledger, so no step can be compared"
         ledger.start_replay(place, environment, unverifiable, self._path)

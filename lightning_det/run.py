@@ -172,6 +172,8 @@ class Run:
             self.generators_before_batch = self.streams.states(self.streams.globals | self.streams.watched())
 
     def finish(self) -> None:
+        if self._has_begun_batches:
+            self.steps.take_ending()
         self.ledger.agree(final=True)
         self.saving.note_end()
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lightning_det import snapshot
+from lightning_det.callback_models import digests_of_callback_models
 from lightning_det.internals import position as at
 from lightning_det.internals.callbacks import capture_batch_sizes, capture_checkpointers
+from lightning_det.ledger.record import VALIDATION
 from lightning_det.ledger.recorder import Sample
 from lightning_det.ledger.seal import seal_of
 from lightning_det.ledger.tensors import Named
@@ -100,12 +102,13 @@ class Saving:
         edited = self._after_fit is not None and self._after_fit.state.digests() != state
         if not self._cut_off:
             if not self._after_fit:
-                run.ledger.note_parameters(run.steps.when(batch - 1, is_validation=True), state.get("param", ((), [])))
+                run.ledger.note_parameters(run.steps.when(batch - 1, VALIDATION), state.get("param", ((), [])))
             run.ledger.agree()
         tensors = run.extra_tensors.copy(self._extra_places(state))
         own = {
             "seed": run.seeds.own,
             "environment": run.environment(),
+            "callback_models": digests_of_callback_models(self._trainer),
             "part": run.ledger.part_from(batch),
             "now": self._now(point, state, tensors),
             "extended": self._before_stop and self._rewound(self._before_stop, state, tensors, edited=edited),

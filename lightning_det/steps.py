@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_det.callback_models import digests_of_callback_models
 from lightning_det.internals.hooks import CHECKPOINTERS
 from lightning_det.internals.position import BATCH_END
-from lightning_det.ledger.record import When
+from lightning_det.ledger.record import END, STEP, VALIDATION, When
 from lightning_det.ledger.tensors import parameters_of
 from lightning_det.resume.generators import renew_rnn_dropout
 
@@ -22,10 +23,8 @@ class Steps:
         self._recording: When | None = None
         self.muting = ExitStack()  # closed when the batch has ended
 
-    def when(self, batch: int, *, is_validation: bool = False) -> When:
-        return When(
-            batch, is_validation, self._trainer.global_step, self._trainer.current_epoch, self._run.position.batch_idx
-        )
+    def when(self, batch: int, moment: int = STEP) -> When:
+        return When(batch, moment, self._trainer.global_step, self._trainer.current_epoch, self._run.position.batch_idx)
 
     def begin(self) -> None:
         renew_rnn_dropout(self._run.streams.globals)
@@ -78,6 +77,11 @@ class Steps:
 
     def take_validation(self, metrics: Mapping[str, torch.Tensor]) -> None:
         if metrics:
-            when = self.when(self._run.position.batches - 1, is_validation=True)
+            when = self.when(self._run.position.batches - 1, VALIDATION)
             self._run.ledger.add(when, self._recorder.metrics(metrics))
         self._run.ledger.poll()
+
+    def take_ending(self) -> None:
+        """The closing hooks may change the weights, and no step follows that would show it."""
+        sample = self._recorder.ending(digests_of_callback_models(self._trainer))
+        self._run.ledger.add(self.when(self._run.position.batches - 1, END), sample)

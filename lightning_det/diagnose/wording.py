@@ -75,9 +75,8 @@ def print_diff(screen: Screen, outcome: Outcome) -> None:
 
 
 def _print_difference(screen: Screen, at: dict[str, Any], label: str) -> None:
-    moment = (
-        f"{'the validation at ' * at['validation']}step {at['step']} (epoch {at['epoch']}, batch {at['batch_idx']})"
-    )
+    during = "the validation at " * at["validation"] + "the end of training at " * at["end"]
+    moment = f"{during}step {at['step']} (epoch {at['epoch']}, batch {at['batch_idx']})"
     screen.field(label, f"{moment} on rank{'s' * (len(at['ranks']) > 1)} {some(list(map(str, at['ranks'])))}")
     later = [kind for kind in at["kinds"] if kind != at["kind"]]
     screen.field("Differs", _kinds({at["kind"]: at["names"]}) + (f"; also {', '.join(later)}" if later else ""))

@@ -1,6 +1,7 @@
 """What `self.log` has summed up so far, and the metrics that callbacks and schedulers read."""
 
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from lightning_det.resume.plain import pack, pack_users_state, unpack
 _RESULT = "trainer.connectors.logger_connector.result"
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "dataloader_idx")
 _VALUES = ("value", "cumulated_batch_size", "_forward_cache", "_computed", "_update_count")
+_SUMMING = attrgetter("reduce_fx", "metric_attribute", "on_epoch")
 _PUBLISHED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
@@ -96,11 +98,15 @@ def _yielding(metadata_class: Any) -> Any:
 
         def __ne__(self, given: Any) -> bool:
             results, key = self.place
-            if (given.reduce_fx, given.metric_attribute) == (self.reduce_fx, self.metric_attribute):
+            if _SUMMING(given) == _SUMMING(self):
                 results[key].meta = given
             else:
                 results[key] = type(results[key])(given, given.metric_attribute is None)
             return False
+
+        def __deepcopy__(self, memo: Any) -> Any:
+            """Lightning copies it whenever it moves the result to a device."""
+            return self
 
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
             return object.__new__, (metadata_class,), {key: item for key, item in vars(self).items() if key != "place"}

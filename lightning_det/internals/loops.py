@@ -133,7 +133,7 @@ class FitLoop(Mixin):
     def on_run_end(self) -> None:
         run = self._det
         run.position.resumed = None
-        run.ledger.agree(final=True)
+        run.ledger.agree()
         run.saving.note_stop()
         run.position.phase = at.TRAIN_END
         super().on_run_end()

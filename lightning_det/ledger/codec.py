@@ -18,7 +18,7 @@ PART_NAME = re.compile(r"(\d{12})-(\d+)\.ledger")
 _MAGIC = b"lightning_det ledger\n"
 # The length has a checksum of its own, so that a damaged one is not taken for a write cut short.
 _FRAME = struct.Struct("<III")
-_WHEN = struct.Struct("<q?qqq")
+_WHEN = struct.Struct("<qBqqq")
 _GROUP = struct.Struct("<IQ")
 _HEADER, _NAMES, _RECORD, _NEXT = b"H", b"N", b"R", b">"
 

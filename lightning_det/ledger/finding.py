@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from lightning_det.ledger.record import KINDS, When
+from lightning_det.ledger.record import END, KINDS, When
 from lightning_det.ledger.report import Check, DivergenceError
 
 # A difference in these alone, such as a temporary path in a batch, has not changed the training.
-_HARMLESS_ALONE = ("batch", "rng", "metric")
+_HARMLESS_ALONE = ("batch", "rng", "metric", "callback")
 _SPOKEN = {
     "batch": "the batch",
     "rng": "the generators",
@@ -31,6 +31,8 @@ _CAUSES = {
     "optimizer": "Equal gradients gave another optimizer state, so its update varies or something changed it. "
     "To find it:",
     "metric": "Equal weights gave other metrics, so validation varies or its data was changed. To find it:",
+    "callback": "A callback's model differs: its settings were changed, or its state_dict lacks some state. "
+    "To find it:",
 }
 _OPENINGS = {
     "replay": "the resumed run differs from the recorded one at",
@@ -65,7 +67,9 @@ class Finding:
     def error(self, environment_changes: list[str], *, stops: bool) -> DivergenceError:
         when = self.when
         ranks = f"rank{'s' * (len(self.ranks) > 1)} {_listed(list(map(str, self.ranks)))}"
-        lines = [f"{_OPENINGS[self.check]} step {when.step} (epoch {when.epoch}, batch {when.batch_idx}) on {ranks}."]
+        moment = f"step {when.step} (epoch {when.epoch}, batch {when.batch_idx})"
+        moment = f"the end of training, after {when.step} steps," if when.moment == END else moment
+        lines = [f"{_OPENINGS[self.check]} {moment} on {ranks}."]
         if same := self._same():
             lines.append(f"  Same:     {same}")
         lines.append(f"  Differs:  {'; '.join(_described(kind, names) for kind, names in self.differing.items())}")
@@ -76,9 +80,9 @@ class Finding:
         lines.append(self._cause(environment_changes))
         if stops:
             lines.append('If the change is deliberate, pass Deterministic(on_divergence="warn").')
-        elif self.changes_training:
+        elif when.moment != END and self.changes_training:
             lines.append("Training goes on as a new branch, which later resumes are verified against.")
-        else:
+        elif when.moment != END:
             lines.append("The training itself is unchanged so far, and is still being compared.")
         return DivergenceError(
             "\n".join(lines),
@@ -108,6 +112,8 @@ class Finding:
             return "Equal bits are promised only in an equal environment."
         if self.check == "restore":
             return f"The checkpoint {self.checkpoint} was altered or lacks this state, or a hook changed it on loading."
+        if self.when.moment == END and self.changes_training:
+            return "A hook changed this after the last step: it varies, or it reads state that the checkpoint lacks."
         return _CAUSES[self.kind] + _CHECK
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_det.ledger.finding import Finding
 from lightning_det.ledger.reader import Place, UnreadableError, find_reference
-from lightning_det.ledger.record import When
+from lightning_det.ledger.record import END, When
 from lightning_det.ledger.recorder import Sample, record_of
 from lightning_det.ledger.replay import Replay
 from lightning_det.ledger.replicas import Replicas
@@ -91,7 +91,7 @@ class Ledger:
         record = record_of(when, digests)
         if finding := self._replay.compare(record):
             self._findings.append(finding)
-        if "param" in digests:
+        if "param" in digests and when.moment != END:  # rank 0 alone may load the best weights at the end
             self._replicas.note(when, digests["param"])
         if self._writer:
             self._writer.append(record)

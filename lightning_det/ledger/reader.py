@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_det.ledger.codec import LARGEST_FRAME, DamagedError, Part, decode
 from lightning_det.ledger.environment import changes
-from lightning_det.ledger.record import Record
+from lightning_det.ledger.record import STEP, Record
 from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
 
 _LARGEST_PART = 4 * LARGEST_FRAME
@@ -109,6 +109,6 @@ def _if_it_has_a_step(reference: Reference) -> Reference | None:
     first = []
     for record in reference.records:
         first.append(record)
-        if not record.when.is_validation:
+        if record.when.moment == STEP:
             return Reference(reference.header, chain(first, reference.records))
     return None

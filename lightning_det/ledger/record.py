@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import xxhash
 
-KINDS = ("batch", "rng", "lr", "loss", "grad", "param", "buffer", "optimizer", "metric")
+KINDS = ("batch", "rng", "lr", "loss", "grad", "param", "buffer", "optimizer", "metric", "callback")
 # These may come and go with a callback or a `self.log` call, so each is kept whole and compared on its own.
-SEPARATE_KINDS = ("rng", "metric")
+SEPARATE_KINDS = ("rng", "metric", "callback")
+# What a record is of: a training step, the validation after it, or the end of a run whose last step it was.
+STEP, VALIDATION, END = range(3)
 
 
 class Group(NamedTuple):
@@ -29,14 +31,14 @@ class When(NamedTuple):
     """`batch` counts training batches from the start of the run; `step` is Lightning's `global_step`."""
 
     batch: int
-    is_validation: bool
+    moment: int
     step: int
     epoch: int
     batch_idx: int
 
     @property
-    def order(self) -> tuple[int, bool]:
-        return self.batch, self.is_validation
+    def order(self) -> tuple[int, int]:
+        return self.batch, self.moment
 
 
 @dataclass

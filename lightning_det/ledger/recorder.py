@@ -101,6 +101,12 @@ class Recorder:
         self._take_state(sample)
         return sample
 
+    def ending(self, callback_models: dict[str, int]) -> Sample:
+        sample = Sample()
+        self._take_state(sample)
+        self._take(sample, "callback", (tuple(callback_models), list(callback_models.values())))
+        return sample
+
     def metrics(self, metrics: Mapping[str, torch.Tensor]) -> Sample:
         sample = Sample()
         self._take(sample, "metric", (tuple(metrics), list(metrics.values())))

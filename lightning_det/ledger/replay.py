@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lightning_det.ledger.finding import Finding
 from lightning_det.ledger.reader import Reference, UnreadableError
-from lightning_det.ledger.record import Record, differences
+from lightning_det.ledger.record import END, STEP, Record, differences
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Progress:
     recorded: bool = False
     ended: bool = True
     unverifiable: str | None = None
+    other_length: str | None = None
 
 
 class Replay:
@@ -47,7 +48,11 @@ class Replay:
 
     def compare(self, record: Record) -> Finding | None:
         while self._next and self._next.when.order < record.when.order:
+            if self._next.when.moment == END:
+                self.progress.other_length = "the recorded run ended there, and this one goes on"
             self._advance()
+        if record.when.moment == END and self._next and self._next.when.batch > record.when.batch:
+            self.progress.other_length = "this run ended before the recorded one did"
         if not self._next or self._next.when.order != record.when.order:
             return None
         differing = differences(self._next, record)
@@ -69,7 +74,7 @@ class Replay:
         return Finding("replay", record.when, (self._rank,), differing, tuple(record.groups), self.progress.steps)
 
     def _count(self, record: Record) -> None:
-        if not record.when.is_validation:
+        if record.when.moment == STEP:
             progress, step = self.progress, record.when.step
             progress.matched += 1
             progress.steps = (progress.steps[0] if progress.steps else step), step

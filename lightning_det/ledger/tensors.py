@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_det.fingerprint import digest_float, leaves
 Named = tuple[tuple[str, ...], list[Any]]
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_VALUES = methodcaller("values")  # a TorchScript module's tables are no dicts
 
 
 def local_optimizer(optimizer: Any) -> Any:
@@ -36,9 +38,10 @@ class _Table:
         self._kept: list[int] = []
 
     def read(self) -> Named:
-        values = list(chain.from_iterable(map(dict.values, self._tables)))
+        values = list(chain.from_iterable(map(_VALUES, self._tables)))
         if (members := list(map(id, values))) != self._members:
-            names = [prefix + key for prefix, table in zip(self._prefixes, self._tables, strict=True) for key in table]
+            tables = zip(self._prefixes, self._tables, strict=True)
+            names = [prefix + key for prefix, table in tables for key, _ in table.items()]
             first_use = {member: number for number, member in reversed(list(enumerate(members)))}
             self._kept = sorted(number for number in first_use.values() if values[number] is not None)
             self._members, self._names = members, tuple(names[number] for number in self._kept)
@@ -56,7 +59,7 @@ class Tensors:
 
     def modules(self) -> dict[str, nn.Module]:
         """By their prefix, such as `encoder.conv.`, without what wrappers add to it."""
-        children = list(chain.from_iterable(map(dict.values, self._child_tables)))
+        children = list(chain.from_iterable(map(_VALUES, self._child_tables)))
         if children != self._children:
             named = [(_WRAPPERS.sub("", f"{name}.".lstrip(".")), module) for name, module in self._named_modules()]
             self._modules = dict(named)
@@ -96,7 +99,7 @@ class Tensors:
         if layout not in self._optimizer_names:
             pairs = zip(layout[0], states, strict=True)
             self._optimizer_names = {layout: tuple(f"{name}.{key}" for name, state in pairs for key in state)}
-        return _flattened(self._optimizer_names[layout], list(chain.from_iterable(map(dict.values, states))))
+        return _flattened(self._optimizer_names[layout], list(chain.from_iterable(map(_VALUES, states))))
 
     def learning_rates(self) -> Named:
         rates = {

@@ -63,6 +63,7 @@ class Verdict:
             where = f"step {first}" if first == last else f"steps {first}-{last}"
             ranks = f" on all {len(everyones)} ranks" if len(everyones) > 1 else ""
             report.status, report.reason = "verified", f"{count} matched the ledger bit for bit{ranks} ({where})"
+            report.reason += f"; {slowest.other_length}" if slowest.other_length else ""
         elif not all(progress.recorded for progress in everyones):
             report.status = "restored"
             report.reason = f"{restored}; no later step was recorded, so there was nothing to compare"

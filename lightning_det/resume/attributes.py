@@ -1,10 +1,12 @@
 """Attributes that the hooks at an epoch's start and end set. A resume does not run those hooks again."""
 
-import dis
-import inspect
+import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
+from queue import Queue
+from threading import Thread
+from types import SimpleNamespace
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,10 +15,16 @@ from torchmetrics import Metric
 
 from lightning_det.resume.discovery import attributes_of, walk
 from lightning_det.resume.plain import NotPlainError, pack, unpack
+from lightning_det.resume.step_outputs import emptied_at_epoch_end
+from lightning_det.resume.streams import named_callbacks
 
 _LARGEST_BYTES = 64 * 2**20
+# A longer dict is taken for data.
+_LONGEST_WATCHED = 1024
 _SAVED_ELSEWHERE = (Metric, Optimizer, LRScheduler)
 _NOT_THE_USERS = ("_current_fx_name", "_metric_attributes", "training", "should_stop", "_iterator")
+_TENSOR_TABLES = ("_parameters", "_buffers")
+_LIGHTNING = ("lightning", "pytorch_lightning")
 _TRAINER = "trainer"
 _ABSENT = object()
 
@@ -24,75 +32,97 @@ Place = tuple[str, str]
 
 
 class Attributes:
+    """A holder is an object, or a dict among its attributes, such as `hparams`, whose string keys count alike."""
+
     def __init__(self, trainer: Any, loaders: Callable[[], list[Any]], warn: Callable[[str], None]) -> None:
         self._trainer, self._loaders, self._warn = trainer, loaders, warn
-        self._set_by_hooks = dict.fromkeys(("", name) for name in _emptied_at_epoch_end(trainer.lightning_module))
-        self._before: list[tuple[str, Any, dict[str, Any]]] = []
+        self._set_by_hooks = dict.fromkeys(
+            (holder, name) for holder, listener in self._listeners().items() for name in emptied_at_epoch_end(listener)
+        )
+        self._before: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
 
-    def _holders(self) -> dict[str, Any]:
-        roots = {"": self._trainer.lightning_module, "datamodule": self._trainer.datamodule, "loaders": self._loaders()}
-        found = {name: value for name, value, _ in walk(roots) if not issubclass(type(value), _SAVED_ELSEWHERE)}
-        return {name: value for name, value in found.items() if attributes_of(value)} | {_TRAINER: self._trainer}
+    def _listeners(self) -> dict[str, Any]:
+        callbacks = named_callbacks(self._trainer).items()
+        return {"": self._trainer.lightning_module} | {name: item for name, item in callbacks if _is_users(item)}
+
+    def _holders(self) -> dict[str, dict[Any, Any]]:
+        roots = self._listeners() | {"datamodule": self._trainer.datamodule, "loaders": self._loaders()}
+        return _tables(roots) | {_TRAINER: vars(self._trainer)}
 
     @contextmanager
     def watching(self, on_data_changed: Callable[[], None]) -> Iterator[None]:
-        self._before = [(name, holder, dict(attributes_of(holder))) for name, holder in self._holders().items()]
+        self._before = [(name, table, dict(dict.items(table))) for name, table in self._holders().items()]
         yield
-        changed = set(map(id, self._note_changes()))
+        changed = self._note_changes()
         self._before = []
-        if changed and any(id(value) in changed for _, value, _ in walk({"loaders": self._loaders()})):
+        if changed and not changed.isdisjoint(map(id, _tables({"loaders": self._loaders()}).values())):
             on_data_changed()
 
-    def _note_changes(self) -> list[Any]:
-        changed = []
-        for holder_name, holder, before in self._before:
-            for name, value in attributes_of(holder).items():
-                if value is not before.get(name, _ABSENT) and not _is_hosts(holder_name, name, value):
-                    self._set_by_hooks[holder_name, name] = None
-                    changed.append(holder)
+    def _note_changes(self) -> set[int]:
+        changed = set()
+        for holder, table, before in self._before:
+            for name, value in list(dict.items(table)):
+                if value is not before.get(name, _ABSENT) and type(name) is str and not _is_hosts(holder, name, value):
+                    self._set_by_hooks[holder, name] = None
+                    changed.add(id(table))
         return changed
 
     def capture(self) -> dict[Place, Any]:
         self._note_changes()
         holders = self._holders() if self._set_by_hooks else {}
         saved = {}
-        for holder_name, name in self._set_by_hooks:
-            if (value := attributes_of(holders.get(holder_name)).get(name, _ABSENT)) is _ABSENT:
+        for holder, name in self._set_by_hooks:
+            if (value := dict.get(holders.get(holder, {}), name, _ABSENT)) is _ABSENT:
                 continue
             try:
-                saved[holder_name, name] = pack(value, _LARGEST_BYTES)
+                saved[holder, name] = pack(value, _LARGEST_BYTES)
             except NotPlainError as error:
                 self._warn(
-                    f"an epoch hook set {holder_name or 'self'}.{name}, which cannot go into a checkpoint as {error}. "
+                    f"an epoch hook set {_spoken(holder, name)}, which cannot go into a checkpoint as {error}. "
                     "If training depends on it, set it in on_train_start too, or a resume will not be exact."
                 )
         return saved
 
     def restore(self, saved: dict[Place, Any]) -> None:
         holders = self._holders() if saved else {}
-        for (holder_name, name), packed in saved.items():
-            self._set_by_hooks[holder_name, name] = None
-            if holder_name in holders:
-                attributes_of(holders[holder_name])[name] = unpack(packed, self._trainer.strategy.root_device)
+        for (holder, name), packed in saved.items():
+            self._set_by_hooks[holder, name] = None
+            if holder in holders:
+                holders[holder][name] = unpack(packed, self._trainer.strategy.root_device)
 
 
-def _is_hosts(holder_name: str, name: str, value: Any) -> bool:
-    """Lightning's own bookkeeping, and the hooks that are muted while a resume passes over them."""
-    return (
-        name in _NOT_THE_USERS
-        or (value is None and name.startswith("on_"))
-        or (holder_name, name[:1]) == (_TRAINER, "_")
+def _tables(roots: dict[str, Any]) -> dict[str, dict[Any, Any]]:
+    """A dict's name is that of its attribute and `[]`."""
+    tables = {}
+    for holder, value, _ in walk(roots):
+        if _may_hold_settings(type(value)) and (attributes := attributes_of(value)):
+            tables[holder] = attributes
+            for name, item in list(attributes.items()):
+                if issubclass(type(item), dict) and name not in _TENSOR_TABLES and len(item) <= _LONGEST_WATCHED:
+                    tables[f"{holder}.{name}[]"] = item
+    return tables
+
+
+def _may_hold_settings(kind: type) -> bool:
+    """A queue's counter or a thread's flag belongs to its process. Given to another, it could make that one hang."""
+    is_plumbing = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names or issubclass(kind, (Queue, Thread))
+    return issubclass(kind, (Namespace, SimpleNamespace)) or not (is_plumbing or issubclass(kind, _SAVED_ELSEWHERE))
+
+
+def _spoken(holder: str, name: str) -> str:
+    holder = holder.removesuffix("._modules[]")
+    holder = f"self{holder}" if holder[:1] in ("", ".") else holder
+    return f"{holder[:-2]}[{name!r}]" if holder.endswith("[]") else f"{holder}.{name}"
+
+
+def _is_users(callback: Any) -> bool:
+    """Lightning's own callbacks, and their subclasses, save their state themselves."""
+    return type(callback).__module__.partition(".")[0] != "lightning_det" and all(
+        kind.__name__ == "Callback" or kind.__module__.partition(".")[0] not in _LIGHTNING
+        for kind in type(callback).__mro__
     )
 
 
-def _emptied_at_epoch_end(module: Any) -> Iterator[str]:
-    """Lightning's manual collects step outputs in a list that `on_train_epoch_end` reads and then clears.
-
-    A resume needs the list in the very first epoch, before that hook has been seen to run.
-    """
-    hook = inspect.unwrap(type(module).on_train_epoch_end)
-    for first, second in pairwise(dis.get_instructions(hook) if inspect.isfunction(hook) else ()):
-        cleared = first.opname == "LOAD_ATTR" and second.argval == "clear"
-        name = first.argval if cleared or first.opname == "STORE_ATTR" else None
-        if isinstance(attributes_of(module).get(name), list | dict):  # type: ignore[arg-type]
-            yield name  # type: ignore[misc]
+def _is_hosts(holder: str, name: str, value: Any) -> bool:
+    """Lightning's own bookkeeping, and the hooks that are muted while a resume passes over them."""
+    return name in _NOT_THE_USERS or (value is None and name.startswith("on_")) or (holder, name[:1]) == (_TRAINER, "_")

@@ -11,7 +11,7 @@ from lightning_det.ledger.record import Record, When, group_of
 
 RECORDS = [
     Record(
-        When(batch, False, batch // 2, 0, batch),
+        When(batch, 0, batch // 2, 0, batch),
         {kind: group_of(kind, ("a", "é\udcff"), [batch, 2**64 - 1]) for kind in ("rng", "grad")},
     )
     for batch in range(6)

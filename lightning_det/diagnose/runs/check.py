@@ -96,7 +96,12 @@ def _resume(script: Script, repeated: Contrast, job: Job, repeats_cause: causes.
     except CannotTellError as error:
         return _without_runs("unknown", f"the resume failed: {error}") | {"output": error.output}
     if broken := resumed.notes[0].get("not_restored"):
-        where = broken | {"validation": False, "ranks": [broken["rank"]], "kinds": {broken["kind"]: broken["names"]}}
+        where = broken | {
+            "validation": False,
+            "end": False,
+            "ranks": [broken["rank"]],
+            "kinds": {broken["kind"]: broken["names"]},
+        }
         return _without_runs("different", None) | {"difference": where, "cause": causes.not_restored(broken)}
     answer = _answer(found, lambda: Search(script, found, job).why_it_does_not_resume(repeated, repeats_cause))
     if not found.finding and (flaw := first.notes[0]["inexact"]):

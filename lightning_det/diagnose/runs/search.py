@@ -13,6 +13,7 @@ from lightning_det.diagnose.runs.recording import LENGTH, Contrast, Recording, c
 from lightning_det.diagnose.runs.script import Script
 from lightning_det.diagnose.trace.origins import Origin, find_origin
 from lightning_det.ledger.environment import changes
+from lightning_det.ledger.record import VALIDATION
 
 # A checkpoint holds the weights, the seed and the generators, so a run with these faults can still resume.
 _CURED_BY_A_CHECKPOINT = ("seed", "initial_state", "generator")
@@ -105,7 +106,7 @@ class Search:
                 return causes.hash_seed(finding, [], None)
             return causes.learning_rate(finding, [name for name in attributes if name.startswith("schedulers")])
         when = finding.when
-        step = {"trace_from": when.batch, "trace_validation": when.is_validation}
+        step = {"trace_from": when.batch, "trace_validation": when.moment == VALIDATION}
         purpose = f"with the operators of step {when.step} traced"
         # Tracing changes how PyTorch computes some gradients, so a traced run is compared with another traced run.
         one, other = (self._run(purpose, job, seed, **step) for job in (self._like_a, self._like_b))

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_det.diagnose.stored.ledgers import History
 from lightning_det.ledger.finding import Finding
-from lightning_det.ledger.record import Record, When, differences
+from lightning_det.ledger.record import END, STEP, VALIDATION, Record, When, differences
 
 
 @dataclass
@@ -16,8 +16,8 @@ class Comparison:
 
     first: Finding | None = None
     first_in_training: Finding | None = None
-    # By the batch and whether it is a validation: when it was, and whether each recorded kind differs on any rank.
-    steps: dict[tuple[int, bool], tuple[When, dict[str, bool]]] = field(default_factory=dict)
+    # By the batch and the moment: when it was, and whether each recorded kind differs on any rank.
+    steps: dict[tuple[int, int], tuple[When, dict[str, bool]]] = field(default_factory=dict)
     # The names that differed before the training did, by kind.
     harmless: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     # Where each metric first differed.
@@ -27,7 +27,7 @@ class Comparison:
 
     @property
     def batches(self) -> list[When]:
-        return [when for _, (when, _) in sorted(self.steps.items()) if not when.is_validation]
+        return [when for _, (when, _) in sorted(self.steps.items()) if when.moment == STEP]
 
 
 def described(finding: Finding) -> dict[str, Any]:
@@ -36,7 +36,8 @@ def described(finding: Finding) -> dict[str, Any]:
         "step": when.step,
         "epoch": when.epoch,
         "batch_idx": when.batch_idx,
-        "validation": when.is_validation,
+        "validation": when.moment == VALIDATION,
+        "end": when.moment == END,
         "rank": finding.ranks[0],
         "ranks": list(finding.ranks),
         "kind": finding.kind,

@@ -11,7 +11,7 @@ from lightning_det.diagnose.stored.comparison import Comparison, compare, descri
 from lightning_det.diagnose.stored.ledgers import History, Tree
 from lightning_det.diagnose.stored.paths import open_path
 from lightning_det.diagnose.stored.weights import stored_digests
-from lightning_det.ledger.record import KINDS
+from lightning_det.ledger.record import KINDS, STEP, VALIDATION
 
 
 @dataclass
@@ -93,8 +93,8 @@ def _notes(label: str, tree: Tree, history: History, alone: list[Any]) -> list[s
             f"{label} has {len(tree.branches)} branches. This compares {history.tip.segment.name} and its ancestors; "
             "give a branch's folder for another."
         )
-    for noun, is_validation in (("step", False), ("validation", True)):
-        if steps := [when.step for when in alone if when.is_validation == is_validation]:
+    for noun, moment in (("step", STEP), ("validation", VALIDATION)):
+        if steps := [when.step for when in alone if when.moment == moment]:
             notes.append(
                 f"Not compared: {counted(len(steps), noun)} that only {label} has (steps {steps[0]}-{steps[-1]})."
             )
@@ -131,7 +131,7 @@ def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None
         kinds: dict[str, list[str]] = {"stored": names} if names else {}
         if kinds := kinds | {kind: [] for kind in KINDS if seals[0].get(kind) != seals[1].get(kind)}:
             found = {"rank": rank, "ranks": [rank], "kind": next(iter(kinds)), "names": names, "kinds": kinds}
-            outcome["difference"] = outcome["training_difference"] = where | {"validation": False} | found
+            outcome["difference"] = outcome["training_difference"] = where | {"validation": False, "end": False} | found
             outcome["notes"].append(
                 "This is from the checkpoints themselves. Their runs may have parted earlier."
                 if len(kinds) > bool(names)

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.ledger.codec import PART_NAME, DamagedError, decode
 from lightning_det.ledger.reader import UnreadableError, divergence_mark, read_part
-from lightning_det.ledger.record import Record
+from lightning_det.ledger.record import END, Record
 from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store
 
 _RANK_FOLDER = re.compile(r"rank(\d+)")
@@ -132,7 +132,8 @@ class History:
             if rank in branch.ranks:
                 # A validation that was pending at the checkpoint is in both.
                 first = next(heir.records(rank), None) if rank in heir.ranks else None
-                end = min((heir.first_batch, False), first.when.order if first else (heir.first_batch, False))
+                end = (heir.first_batch - 1, END)
+                end = min(end, first.when.order) if first else end
                 yield from takewhile(lambda record: record.when.order < end, branch.records(rank))  # noqa: B023
         yield from self.tip.records(rank)
 

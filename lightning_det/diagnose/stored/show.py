@@ -9,7 +9,7 @@ from lightning_det.diagnose.stored.ledgers import Branch, Folder, Tree
 from lightning_det.diagnose.stored.paths import open_path
 from lightning_det.diagnose.stored.weights import verify_weights
 from lightning_det.ledger.reader import UnreadableError, find_reference
-from lightning_det.ledger.record import Record
+from lightning_det.ledger.record import STEP, Record
 from lightning_det.ledger.store import Segment
 from lightning_det.resume.entry import place_of
 
@@ -73,7 +73,7 @@ def _verifiable(checkpoint: Checkpoint, tree: Tree | None) -> dict[str, Any]:
 
 
 def _span(records: Iterable[Record]) -> dict[str, Any]:
-    steps = [record.when.step for record in records if not record.when.is_validation]
+    steps = [record.when.step for record in records if record.when.moment == STEP]
     return {"steps": len(steps), "first_step": min(steps, default=None), "last_step": max(steps, default=None)}
 
 
