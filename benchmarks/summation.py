@@ -29,7 +29,7 @@ def _on_rank(rank: int, folder: str) -> None:
     models[OURS].register_comm_hook(None, FixedOrderSum(dist.group.WORLD, torch.device("cpu")).hook)
     batch = torch.randn(128, 2048)
     steps = {name: partial(_step, model, torch.optim.SGD(model.parameters()), batch) for name, model in models.items()}
-    timings = take_turns({name: partial(seconds_a_call, step, 2, dist.barrier) for name, step in steps.items()}, 11)
+    timings = take_turns({name: partial(seconds_a_call, step, 2, dist.barrier) for name, step in steps.items()}, 21)
     if rank == 0:
         report(f"DDP step on {RANKS} gloo ranks, 25M parameters, batch 128", timings, 1.15)
     dist.destroy_process_group()

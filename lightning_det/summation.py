@@ -15,6 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+# DDP's first bucket may be the whole model, and that much memory is not kept.
+_LARGEST_KEPT_BYTES = 64 * 2**20
+
 
 def mean_of_rows(rows: Tensor) -> Tensor:
     """Adds neighbours, then neighbouring pairs, and so on. Overwrites `rows`."""
@@ -33,6 +36,7 @@ class FixedOrderSum:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._devices: list[Any] = [device] if self._stream else []
         self._group = group
+        self._kept: dict[torch.dtype, Tensor] = {}
         self._jobs: SimpleQueue[tuple[Tensor, Future] | None] | None = None
         backend = dist.get_backend(group)
         if not (self._stream and "nccl" in backend):
@@ -79,8 +83,14 @@ class FixedOrderSum:
             return
         slices = [len(piece) for piece in gradients.tensor_split(size)]
         own = [slices[group.rank()]] * size
-        rows = gradients.new_empty(size, own[0])
+        rows = self._rows_like(gradients, size, own[0])
         dist.all_to_all_single(rows.view(-1), gradients, own, slices, group)
         rows[0] = mean_of_rows(rows)
         rows[1:] = rows[0]
         dist.all_to_all_single(gradients, rows.view(-1), slices, own, group)
+
+    def _rows_like(self, gradients: Tensor, *shape: int) -> Tensor:
+        """New host memory costs a page fault every 4 KiB. Accelerators cache theirs."""
+        if not gradients.is_cpu or gradients.nbytes > _LARGEST_KEPT_BYTES:
+            return gradients.new_empty(shape)
+        return self._kept.setdefault(gradients.dtype, gradients.new_empty(0)).resize_(shape)
