@@ -26,8 +26,10 @@ test-slow: $(VENV)/ready
 	$(PYTEST) -m slow
 
 # The oldest Lightning lies in front of the usual environment, and is tested in the other namespace.
+# Its progress bar fails on a newer Rich.
 $(VENV)/old/ready: $(VENV)/ready
-	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) lightning==$(OLD_LIGHTNING) pytorch-lightning==$(OLD_LIGHTNING)
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) \
+		lightning==$(OLD_LIGHTNING) pytorch-lightning==$(OLD_LIGHTNING) rich==13.9.4
 	touch $@
 
 test-old: $(VENV)/old/ready

@@ -20,10 +20,13 @@ SAVE_EVERY, KILL_AT, FLIP_AT = 100, 170, 142
 
 
 class Kill(pl.Callback):
+    def setup(self, trainer, model, stage):
+        os.setpgrp()  # so that the loader's workers die with the job
+
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         if trainer.global_step == KILL_AT:
             print(f"SIGKILL at step {KILL_AT} (epoch {trainer.current_epoch}, batch {batch_idx})", flush=True)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.killpg(os.getpid(), signal.SIGKILL)
 
 
 class FlipOneBit(pl.Callback):
@@ -40,7 +43,7 @@ def train(folder, deterministic, faults):
 
     pl.seed_everything(42)
     det = Deterministic() if deterministic else None
-    saver = pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=SAVE_EVERY, save_top_k=0, save_last=True)
+    saver = pl.callbacks.ModelCheckpoint(folder, "last", every_n_train_steps=SAVE_EVERY, enable_version_counter=False)
     callbacks = [callback for callback in (det, saver, *faults) if callback]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(

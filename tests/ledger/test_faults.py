@@ -161,7 +161,8 @@ def test_a_checkpoint_finds_its_ledger_from_another_root(tmp_path):
 
 
 def test_last_verifies(tmp_path):
-    recipe = Recipe(callbacks=lambda: [pl.callbacks.ModelCheckpoint(tmp_path, save_last=True, every_n_train_steps=5)])
+    saving = {"save_last": True, "every_n_train_steps": 5, "save_on_train_epoch_end": False}
+    recipe = Recipe(callbacks=lambda: [pl.callbacks.ModelCheckpoint(tmp_path, **saving)])
     recipe.save, recipe.trainer = None, {"enable_checkpointing": True}
     whole = train(tmp_path, recipe)
     resumed = train(tmp_path, recipe, "resumed", "last")
