@@ -24,6 +24,7 @@ _LONGEST_WATCHED = 1024
 _SAVED_ELSEWHERE = (Metric, Optimizer, LRScheduler)
 _NOT_THE_USERS = ("_current_fx_name", "_metric_attributes", "training", "should_stop", "_iterator")
 _TENSOR_TABLES = ("_parameters", "_buffers")
+_SUBMODULES = "._modules[]"
 _LIGHTNING = ("lightning", "pytorch_lightning")
 _TRAINER = "trainer"
 _ABSENT = object()
@@ -70,18 +71,20 @@ class Attributes:
     def capture(self) -> dict[Place, Any]:
         self._note_changes()
         holders = self._holders() if self._set_by_hooks else {}
-        saved = {}
+        saved, incomplete = {}, set()
         for holder, name in self._set_by_hooks:
             if (value := dict.get(holders.get(holder, {}), name, _ABSENT)) is _ABSENT:
                 continue
             try:
                 saved[holder, name] = pack(value, _LARGEST_BYTES)
             except NotPlainError as error:
+                incomplete.add(holder.removesuffix(_SUBMODULES))
                 self._warn(
                     f"an epoch hook set {_spoken(holder, name)}, which cannot go into a checkpoint as {error}. "
                     "If training depends on it, set it in on_train_start too, or a resume will not be exact."
                 )
-        return saved
+        # A flag beside an unsaved object may say that the object has been built.
+        return {place: value for place, value in saved.items() if not (value is True and place[0] in incomplete)}
 
     def restore(self, saved: dict[Place, Any]) -> None:
         holders = self._holders() if saved else {}
@@ -110,7 +113,7 @@ def _may_hold_settings(kind: type) -> bool:
 
 
 def _spoken(holder: str, name: str) -> str:
-    holder = holder.removesuffix("._modules[]")
+    holder = holder.removesuffix(_SUBMODULES)
     holder = f"self{holder}" if holder[:1] in ("", ".") else holder
     return f"{holder[:-2]}[{name!r}]" if holder.endswith("[]") else f"{holder}.{name}"
 

@@ -1,5 +1,6 @@
 """State that users keep outside any `state_dict`, and that a resume must bring back all the same."""
 
+import io
 import queue
 from dataclasses import replace
 from functools import partial
@@ -136,3 +137,19 @@ def test_a_queues_counter_stays_with_its_process(tmp_path):
     source, callback = train(tmp_path, recipe).checkpoints[9], HandsOver()
     train(tmp_path, replace(recipe, callbacks=lambda: [callback]), "resumed", source)
     assert callback.jobs.unfinished_tasks == callback.jobs.qsize() == 1
+
+
+class OpensOnce(pl.Callback):
+    is_open = False
+
+    def on_train_epoch_end(self, trainer, module):
+        if not self.is_open:
+            self.log_file, self.is_open = io.StringIO(), True
+        self.log_file.write(str(trainer.current_epoch))
+
+
+def test_a_flag_does_not_come_back_without_its_object(tmp_path):
+    recipe = Recipe(callbacks=lambda: [OpensOnce()])
+    with pytest.warns(UserWarning, match="OpensOnce.log_file, which cannot go into a checkpoint"):
+        resumed = train(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[5])
+    assert resumed.trainer.callbacks[0].log_file.getvalue() == "12"
