@@ -1,8 +1,10 @@
 """Where in the user's code an operator is called."""
 
+import inspect
 import linecache
 import sys
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,6 @@ from lightning_det.diagnose.owners import owner_of
 
 # Above these, the stack tells how training or the backward pass was started, and nothing about the operator.
 _OUTERMOST = ("_run_stage", "_engine_run_backward")
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _CUSTOM_OPERATORS_FUNCTION = "GeneratedBackwardFor"
 
 
@@ -59,8 +60,8 @@ class Sites:
             if owner in ("user", "library"):
                 source = linecache.getline(code.co_filename, frame.f_lineno).strip()
                 lines.append(Line(code.co_filename, frame.f_lineno, code.co_name, source, owner == "user"))
-            if code is _APPLY and not function:
-                function, inside = frame.f_locals["cls"].__name__, len(lines)
+            if not function and (function := _function_with_forward(code)):
+                inside = len(lines)
             elif name.startswith("torch.utils.data."):
                 phase = "loading"
             elif not module and phase == "forward" and code.co_varnames[:1] == ("self",):
@@ -71,3 +72,14 @@ class Sites:
         if function and function.startswith(_CUSTOM_OPERATORS_FUNCTION):
             function = None
         return self.numbers.setdefault(Site(tuple(lines), phase, module, function, inside), len(self.numbers))
+
+
+@cache
+def _function_with_forward(code: CodeType) -> str | None:
+    """The name of the autograd.Function whose `forward` this is. `apply` leaves no frame to tell it by."""
+    kinds = torch.autograd.Function.__subclasses__() if code.co_name == "forward" else []
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) is code:
+            return kind.__name__
+        kinds += kind.__subclasses__()
+    return None
