@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import inspect
 import itertools
 
 import numpy as np
@@ -47,6 +48,20 @@ class ShakyBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * (2 + next(ticks) / 1000)
+
+
+class ShakyLambda(ShakyBackward):
+    forward = staticmethod(lambda ctx, x: x * 3)
+
+
+class ShakyHeir(ShakyBackward):
+    pass
+
+
+class ShakyIdentity(ShakyBackward):
+    @staticmethod
+    def forward(ctx, x):
+        return x
 
 
 class RawWrite(torch.autograd.Function):
@@ -223,6 +238,15 @@ def test_a_functions_backward_is_named_by_the_forward_call(origin):
     assert "ShakyBackward.apply(x)" in found.place["source"]
     assert found.place["inside"][0]["source"] == "return grad * (2 + next(ticks) / 1000)"
     assert float(found.values[1]) - float(found.values[0]) == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize("kind", [ShakyLambda, ShakyHeir, ShakyIdentity])
+def test_a_function_is_named_however_its_forward_is_written(origin, kind):
+    place = origin(lambda x: kind.apply(x)).place
+    assert "kind.apply(x)" in place["source"]
+    # Where `apply` leaves no frame, only a `forward` of its own that runs an operator tells the class.
+    if inspect.ismethod(kind.apply) or kind is ShakyLambda:
+        assert place["function"] == kind.__name__
 
 
 def test_a_write_that_pytorch_does_not_see_is_named_by_its_function(origin):

@@ -14,6 +14,8 @@ from lightning_det.diagnose.owners import owner_of
 
 # Above these, the stack tells how training or the backward pass was started, and nothing about the operator.
 _OUTERMOST = ("_run_stage", "_engine_run_backward")
+# From torch 2.14 on, `apply` is written in C and leaves no frame.
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 _CUSTOM_OPERATORS_FUNCTION = "GeneratedBackwardFor"
 
 
@@ -60,7 +62,7 @@ class Sites:
             if owner in ("user", "library"):
                 source = linecache.getline(code.co_filename, frame.f_lineno).strip()
                 lines.append(Line(code.co_filename, frame.f_lineno, code.co_name, source, owner == "user"))
-            if not function and (function := _function_with_forward(code)):
+            if not function and (function := _function_applied(frame)):
                 inside = len(lines)
             elif name.startswith("torch.utils.data."):
                 phase = "loading"
@@ -74,10 +76,16 @@ class Sites:
         return self.numbers.setdefault(Site(tuple(lines), phase, module, function, inside), len(self.numbers))
 
 
+def _function_applied(frame: FrameType) -> str | None:
+    """The name of the autograd.Function that this frame applies."""
+    if _APPLY is None:
+        return _function_with_forward(frame.f_code)
+    return frame.f_locals["cls"].__name__ if frame.f_code is _APPLY else None
+
+
 @cache
 def _function_with_forward(code: CodeType) -> str | None:
-    """The name of the autograd.Function whose `forward` this is. `apply` leaves no frame to tell it by."""
-    kinds = torch.autograd.Function.__subclasses__() if code.co_name == "forward" else []
+    kinds = torch.autograd.Function.__subclasses__()
     for kind in kinds:
         if getattr(inspect.unwrap(kind.forward), "__code__", None) is code:
             return kind.__name__
