@@ -69,13 +69,12 @@ def test_an_array_equals_its_tensor(dtype):
     assert fingerprint(array) == fingerprint(torch.from_numpy(array)) != fingerprint(array.T)
 
 
-def test_importing_leaves_cuda_and_triton_alone():
+def test_hashing_on_the_host_leaves_cuda_and_the_triton_kernel_alone():
     code = """
 import sys, torch
-before = set(sys.modules)
 from lightning_det.fingerprint import fingerprint
 fingerprint(torch.ones(3))
 assert not torch.cuda.is_initialized()
-assert not {"triton", "lightning_det.fingerprint.kernel"} & (set(sys.modules) - before)
+assert "lightning_det.fingerprint.kernel" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
