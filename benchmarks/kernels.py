@@ -112,7 +112,7 @@ def dropout() -> Iterator[tuple[str, Workload]]:
 GROUPS = (
     *(scatter, graphs, segmentation, dropout),
     *(operators.pooling, operators.resampling, operators.losses),
-    *(operators.indexed, operators.statistics, operators.vision),
+    *(operators.indexed, operators.sparse, operators.statistics, operators.vision),
 )
 
 

@@ -42,21 +42,25 @@ def pooling() -> Iterator[tuple[str, Workload]]:
     yield "fractional_max_pool2d", _on(IMAGE, F.fractional_max_pool2d, 3, 60)
     yield "fractional_max_pool3d", _on(VOLUME, F.fractional_max_pool3d, 3, 30)
     pooled, places = F.max_pool2d(values(*IMAGE), 2, return_indices=True)
-    yield "max_unpool2d", with_backward(lambda x: F.max_unpool2d(x, places, 2), pooled)
+    yield "max_unpool2d", with_backward(partial(F.max_unpool2d, indices=places, kernel_size=2), pooled)
+    pooled, places = F.max_pool3d(values(*VOLUME), 2, return_indices=True)
+    unpool = partial(F.max_unpool3d, indices=places, kernel_size=2, output_size=VOLUME)
+    yield "max_unpool3d", with_backward(unpool, pooled)
 
 
 def resampling() -> Iterator[tuple[str, Workload]]:
     for mode, shape in [("linear", SIGNAL), ("bilinear", IMAGE), ("bicubic", IMAGE), ("trilinear", VOLUME)]:
         yield f"interpolate, {mode}", _on(shape, F.interpolate, scale_factor=2, mode=mode)
-    yield "interpolate, antialiased", _on(IMAGE, F.interpolate, 40, mode="bilinear", antialias=True)
-    for spatial, shape in enumerate([SIGNAL, IMAGE, VOLUME], 1):
-        yield f"reflection_pad{spatial}d", _on(shape, F.pad, (3, 3) * spatial, "reflect")
-    yield "replication_pad2d", _on(IMAGE, F.pad, (3,) * 4, "replicate")
-    sample = partial(F.grid_sample, align_corners=False)
-    for spatial, shape in [(2, IMAGE), (3, VOLUME)]:
+    for mode in ("bilinear", "bicubic"):
+        yield f"interpolate, {mode} antialiased", _on(IMAGE, F.interpolate, 40, mode=mode, antialias=True)
+    for name, mode in [("reflection", "reflect"), ("replication", "replicate")]:
+        for spatial, shape in enumerate([SIGNAL, IMAGE, VOLUME], 1):
+            yield f"{name}_pad{spatial}d", _on(shape, F.pad, (3, 3) * spatial, mode)
+    for title, shape, align_corners in [("2-D", IMAGE, False), ("cuDNN's", IMAGE, True), ("3-D", VOLUME, False)]:
+        spatial, sample = len(shape) - 2, partial(F.grid_sample, align_corners=align_corners)
         identity = torch.eye(spatial, spatial + 1, device="cuda").expand(shape[0], -1, -1)
-        grid = F.affine_grid(identity + values(*identity.shape) / 10, list(shape), align_corners=False)
-        yield f"grid_sample, {spatial}-D", with_backward(sample, values(*shape), grid)
+        grid = F.affine_grid(identity + values(*identity.shape) / 10, list(shape), align_corners)
+        yield f"grid_sample, {title}", with_backward(sample, values(*shape), grid)
 
 
 def losses() -> Iterator[tuple[str, Workload]]:
@@ -67,6 +71,7 @@ def losses() -> Iterator[tuple[str, Workload]]:
 def indexed() -> Iterator[tuple[str, Workload]]:
     index, source, target = indices(100_000, 1_000_000), values(1_000_000, 64), values(100_000, 64)
     spread, scattered = index[:, None].expand_as(source), indices(100_000, 200_000, 64)
+    yield "scatter_add", lambda: target.scatter_add(0, spread, source)
     yield "index_add", lambda: target.index_add(0, index, source)
     yield "index_select", with_backward(lambda x: x.index_select(0, index), target)
     yield "gather, an index an element", with_backward(lambda x: x.gather(0, scattered), target)
@@ -78,15 +83,22 @@ def indexed() -> Iterator[tuple[str, Workload]]:
     yield "bincount with weights", lambda: bins.bincount(weights)
     bags = indices(100_000, 16_384, 20)
     yield "embedding_bag, max", with_backward(lambda table: F.embedding_bag(bags, table, mode="max"), target)
-    matrix = torch.sparse_coo_tensor(indices(100_000, 2, 1_000_000), weights, (100_000, 100_000)).coalesce()
-    yield "sparse product, COO", with_backward(partial(torch.sparse.mm, matrix), target)
-    yield "sparse product, CSR", with_backward(partial(torch.sparse.mm, matrix.to_sparse_csr()), target)
+
+
+def sparse() -> Iterator[tuple[str, Workload]]:
+    coo = torch.sparse_coo_tensor(indices(100_000, 2, 1_000_000), values(1_000_000), (100_000, 100_000)).coalesce()
+    csr, dense, vector = coo.to_sparse_csr(), values(100_000, 64), values(100_000)
+    yield "sparse mm, COO", with_backward(partial(torch.sparse.mm, coo), dense)
+    yield "sparse mm, CSR", with_backward(partial(torch.sparse.mm, csr), dense)
+    yield "sparse addmm, CSR", lambda: torch.addmm(dense, csr, dense)
+    yield "sparse addmv, CSR", lambda: torch.addmv(vector, csr, vector)
 
 
 def statistics() -> Iterator[tuple[str, Workload]]:
     vector = values(1 << 24)
     yield "histc", lambda: vector.histc(100, -3, 3)
     yield "median along a dimension", lambda: vector.view(4096, -1).median(1)
+    yield "nanmedian along a dimension", lambda: vector.view(4096, -1).nanmedian(1)
     yield "cumprod", lambda: vector.cumprod(0)
     yield "logcumsumexp", lambda: vector.logcumsumexp(0)
 
@@ -98,4 +110,8 @@ def vision() -> Iterator[tuple[str, Workload]]:
     yield "deform_conv2d", with_backward(ops.deform_conv2d, image, values(2, 18, 46, 46), values(32, 32, 3, 3))
     corners = torch.rand(2, 128, 2, device="cuda") * 24
     boxes = list(torch.cat([corners, corners + 20], 2))
-    yield "roi_pool", with_backward(lambda x: ops.roi_pool(x, boxes, 7), image)
+    for name in ("roi_pool", "ps_roi_pool", "ps_roi_align"):
+        yield name, _on(image.shape, getattr(ops, name), boxes, 4)
+    # In deterministic mode, torchvision's function of this name compiles a decomposition of its own.
+    numbered = torch.cat([F.pad(part, (1, 0), value=number) for number, part in enumerate(boxes)])
+    yield "roi_align", _on(image.shape, torch.ops.torchvision.roi_align, numbered, 1.0, 4, 4, -1, False)
