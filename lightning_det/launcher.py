@@ -1,5 +1,6 @@
 """Launches of Triton kernels that cost the host little."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,19 +13,22 @@ class Launcher:
     """Launches a Triton kernel whose tensors precede its other arguments.
 
     Triton inspects every argument at each launch to find the compiled version, which takes longer than a small kernel
-    runs. This remembers the version for calls that it has seen.
+    runs. This remembers the version for calls that it has seen, whatever their ``do_not_specialize`` sizes.
     """
 
     def __init__(self, kernel: Any, **options: object) -> None:
         self._kernel, self._options = kernel, options
+        self._specialized = [not parameter.do_not_specialize for parameter in kernel.params]
         self._versions: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, programs: int, warps: int, tensors: tuple[Tensor | None, ...], others: tuple[int, ...]) -> None:
-        device = torch.cuda.current_device()
+        device = torch._C._cuda_getDevice()
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Of a tensor, Triton compiles in the dtype and whether it is aligned to 16 bytes.
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        call = (device, warps, others, *dtypes, *[address and address % 16 for address in addresses])
+        # Even a size that is not compiled in decides the width of its integer.
+        numbers = tuple(compress(others, self._specialized[len(tensors) :])) if max(others) < 1 << 31 else others
+        call = (device, warps, numbers, *dtypes, *[address and address % 16 for address in addresses])
         if (version := self._versions.get(call)) is not None:
             version[programs, 1, 1](*addresses, *others, stream=torch._C._cuda_getCurrentRawStream(device))
             return

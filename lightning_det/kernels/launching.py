@@ -18,8 +18,11 @@ def launched(module: str, device: torch.device, *args: Any) -> bool:
     try:
         name = f"{__package__}.{module}"
         launch = (sys.modules.get(name) or importlib.import_module(name)).launch
-        with torch.cuda.device(device):
+        if device.index == torch._C._cuda_getDevice():
             launch(*args)
+        else:
+            with torch.cuda.device(device):
+                launch(*args)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:

@@ -22,10 +22,11 @@ from lightning_det.kernels.segments import (
     segment_sum,
 )
 
-# PyTorch's own sorted sum has less overhead, and is slow only where many terms meet in one place.
-FEW_TERMS = 256
-# It also never visits the places that get no term, which pays when there are very many.
-MANY_PLACES = 1 << 24
+# PyTorch's own sorted sum never visits the places that get no term, which pays in a large target that gets few.
+LARGE_TARGET = 1 << 24
+_PLACES_A_TERM = 32
+# Visiting a place takes at least as long as this many elements do.
+_ELEMENTS_A_VISIT = 8
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _DTYPES = {
@@ -198,11 +199,11 @@ def _keys(index: Tensor, keyed: list[int]) -> Tensor:
 
 
 def _stock_is_faster(self: Tensor, dim: int, index: Tensor) -> bool:
-    if index.size(dim) > FEW_TERMS and self.numel() <= MANY_PLACES:
+    if self.numel() * _ELEMENTS_A_VISIT <= LARGE_TARGET:
         return False
     keyed = _keyed_dimensions(dim, index)
     terms, places = math.prod(index.size(d) for d in keyed), math.prod(self.size(d) for d in keyed)
-    if terms > FEW_TERMS and places <= max(MANY_PLACES, 32 * terms):
+    if places <= _PLACES_A_TERM * terms or max(self.numel(), places * _ELEMENTS_A_VISIT) <= LARGE_TARGET:
         return False
     # PyTorch's deterministic kernel wraps negative indices around, where its atomic kernel raises.
     require_in_range(_keys(index, keyed), self.size(dim))

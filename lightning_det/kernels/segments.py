@@ -16,8 +16,11 @@ from torch import Tensor
 from lightning_det.kernels.launching import launched
 
 PIECE = 256
+# Up to this many comparisons, which are made a block at a time, ranking groups an index soonest.
+_RANKED_PAIRS = 1 << 29
+RANKING_BLOCK = 512
 # Up to these sizes a counting sort groups an index sooner than a radix sort.
-FEW_ROWS = 255
+_COUNTED_ROWS = 255
 _COUNTED_TERMS = 1 << 21
 # Without Triton the terms are gathered into memory, at most about this many at a time.
 _GATHERED_ELEMENTS = 1 << 27
@@ -52,22 +55,40 @@ def require_in_range(index: Tensor, size: int) -> None:
 
 def group(keys: Tensor, rows: int) -> Segments:
     """The positions of each key in ``range(rows)``, in their order. A key equal to ``rows`` belongs to no segment."""
-    # A radix sort takes one pass a byte.
-    narrow = next(dtype for dtype, largest in _KEY_DTYPES.items() if rows < largest)
-    ordered, picks = keys.to(narrow).reshape(-1).sort(stable=True)
-    offsets = torch.searchsorted(ordered, torch.arange(rows + 1, dtype=narrow, device=keys.device))
-    return Segments(offsets, picks, None, picks.numel())
+    keys = keys.reshape(-1)
+    if keys.numel() and (grouped := _group_with_triton(keys, rows + 1)):
+        return grouped._replace(offsets=grouped.offsets[:-1])
+    return _group_by_sorting(keys, rows)
 
 
 def group_index(index: Tensor, rows: int) -> Segments:
     """``group`` for a caller's index, which has one dimension, is not empty, and must lie in ``range(rows)``."""
-    terms = index.numel()
-    if rows <= FEW_ROWS and terms <= _COUNTED_TERMS:
-        offsets, picks = index.new_empty(rows + 1, dtype=torch.int64), index.new_empty(terms, dtype=torch.int64)
-        if launched("grouping_triton", index.device, offsets, picks, index, rows):
-            return Segments(offsets, picks, None, terms)
+    if grouped := _group_with_triton(index, rows):
+        return grouped
     require_in_range(index, rows)
-    return group(index, rows)
+    return _group_by_sorting(index, rows)
+
+
+def _group_with_triton(index: Tensor, rows: int) -> Segments | None:
+    """This also checks the index. It gives None where PyTorch's sort is faster, or Triton cannot run."""
+    terms = index.numel()
+    if (terms + rows) * max(terms, RANKING_BLOCK) <= _RANKED_PAIRS:
+        module = "ranking_triton"
+    elif rows <= _COUNTED_ROWS and terms <= _COUNTED_TERMS:
+        module = "grouping_triton"
+    else:
+        return None
+    offsets, picks = index.new_empty(rows + 1, dtype=torch.int64), index.new_empty(terms, dtype=torch.int64)
+    done = launched(module, index.device, offsets, picks, index, rows)
+    return Segments(offsets, picks, None, terms) if done else None
+
+
+def _group_by_sorting(keys: Tensor, rows: int) -> Segments:
+    # A radix sort takes one pass a byte.
+    narrow = next(dtype for dtype, largest in _KEY_DTYPES.items() if rows < largest)
+    ordered, picks = keys.to(narrow).sort(stable=True)
+    offsets = torch.searchsorted(ordered, torch.arange(rows + 1, dtype=narrow, device=keys.device))
+    return Segments(offsets, picks, None, picks.numel())
 
 
 def transposed(positions: Tensor, weights: Tensor | None, size: int) -> Segments:

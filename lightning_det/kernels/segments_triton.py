@@ -47,7 +47,7 @@ def launch(target: Tensor, segments: Segments, source: Tensor, add: bool) -> Non
     offsets, picks, weights, longest = segments
     tile = choose_tile(inner, longest, picks.numel() // rows)
     blocks = -(-inner // tile.columns)
-    tables, shared = (offsets, picks, weights, source), (*source.stride(), inner, *tile[:3])
+    tables, shared = (offsets, picks, weights, source), (*_strides(source), inner, *tile[:3])
 
     partials, pieces = None, 0
     if longest >= PIECE:
@@ -56,8 +56,14 @@ def launch(target: Tensor, segments: Segments, source: Tensor, add: bool) -> Non
         programs = -(-outer * pieces // tile.segments) * blocks
         _sum_pieces(programs, tile.warps, (partials, *tables), (outer, pieces, rows, rows.bit_length(), *shared))
     programs = -(-outer * rows // tile.segments) * blocks
-    sizes = (*target.stride(), add, outer, pieces, rows, *shared)
+    sizes = (*_strides(target), add, outer, pieces, rows, *shared)
     _sum_segments(programs, tile.warps, (target, partials, *tables), sizes)
+
+
+def _strides(operand: Tensor) -> tuple[int, int, int]:
+    """A stride that is never taken counts as 0, so that operands of any length share one remembered launch."""
+    outer, row, inner = operand.stride()
+    return outer if operand.size(0) > 1 else 0, row, inner
 
 
 @_launcher

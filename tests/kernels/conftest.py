@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_det import deterministic_mode
-from lightning_det.kernels import Switches, registry, scatter
+from lightning_det.kernels import Switches, registry
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,6 @@ def replaced(device, monkeypatch):
         return entry._replace(function=function)
 
     monkeypatch.setattr(registry, "REPLACEMENTS", [counting(entry) for entry in registry.REPLACEMENTS])
-    monkeypatch.setattr(scatter, "FEW_TERMS", 0)
 
     @contextmanager
     def context():

@@ -107,7 +107,13 @@ print(x.grad.sum().item())
 
 
 @pytest.mark.parametrize(
-    ("rows", "terms", "bad"), [(4, 9000, 4), (4, 9000, -1), (4, 9000, 1 << 32), (300, 9000, 1 << 16), (4, 2, -1)]
+    ("rows", "terms", "bad"),
+    [
+        *(pytest.param(4, 9000, bad, id=f"ranked {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(4, 90_000, bad, id=f"counted {bad}") for bad in (4, -1, 1 << 32)),
+        pytest.param(300, 90_000, 1 << 16, id="sorted"),
+        pytest.param(1 << 22, 2, -1, id="left to PyTorch"),
+    ],
 )
 def test_bad_indices_raise(rows, terms, bad):
     """Each way of grouping has its own check. A failed one ends the process's CUDA context."""

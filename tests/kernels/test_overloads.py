@@ -112,14 +112,16 @@ def test_inference_mode(device, replaced):
     assert served["index_add_"] == 1
 
 
-def test_few_terms_and_many_places_stay_with_pytorch(device, replaced, monkeypatch):
-    monkeypatch.setattr(scatter, "FEW_TERMS", 4)
-    monkeypatch.setattr(scatter, "MANY_PLACES", 1000)
+@pytest.mark.parametrize(
+    ("shape", "terms", "ours"),
+    [((100, 10), 3, 1), ((100, 11), 3, 0), ((100, 11), 4, 1), ((125, 1), 3, 1), ((126, 1), 3, 0)],
+)
+def test_a_large_target_that_gets_few_terms_stays_with_pytorch(shape, terms, ours, device, replaced, monkeypatch):
+    monkeypatch.setattr(scatter, "LARGE_TARGET", 1000)
+    index, source = torch.zeros(terms, dtype=torch.long, device=device), torch.ones(terms, shape[1], device=device)
     with replaced() as served:
-        for places, terms, ours in [(10, 4, 0), (2000, 5, 0), (10, 5, 1)]:
-            index = torch.zeros(terms, dtype=torch.long, device=device)
-            assert torch.zeros(places, device=device).index_add_(0, index, torch.ones(terms, device=device))[0] == terms
-            assert served["index_add_"] == ours
+        assert source.new_zeros(shape).index_add_(0, index, source)[:2, 0].tolist() == [terms, 0]
+    assert served["index_add_"] == ours
 
 
 BAD_CALLS = {
@@ -156,11 +158,13 @@ def test_bad_arguments_are_named(name, device, replaced):
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-@pytest.mark.parametrize("few_terms", [0, 100])
+@pytest.mark.parametrize("declined", [False, True])
 @pytest.mark.parametrize("bad", [4, -5, 256, 1 << 32])
-def test_bad_indices_raise(bad, few_terms, replaced, monkeypatch):
+def test_bad_indices_raise(bad, declined, replaced, monkeypatch):
     """On a GPU they end the process's CUDA context, so ``test_gpu.py`` tries them in a process of their own."""
-    monkeypatch.setattr(scatter, "FEW_TERMS", few_terms)
+    if declined:
+        monkeypatch.setattr(scatter, "LARGE_TARGET", 0)
+        monkeypatch.setattr(scatter, "_PLACES_A_TERM", 0)
     x = torch.ones(4)
     calls = [
         lambda i: x.scatter_add(0, i, x),

@@ -51,19 +51,43 @@ def test_rows_without_terms_keep_their_bits(device):
 
 
 @pytest.mark.parametrize("rows", [254, 255, 256, 32766, 32767, 32768])
-def test_keys_survive_being_narrowed(rows, device):
+def test_keys_survive_being_narrowed(rows, device, monkeypatch):
+    monkeypatch.setattr(launching, "_triton_failed", True)
     offsets, picks, _, _ = group(torch.tensor([rows, rows - 1, 0, rows - 1], device=device), rows)
     assert (offsets[[0, 1, -2, -1]].tolist(), picks.tolist()) == ([0, 1, 1, 3], [2, 1, 3, 0])
 
 
-@pytest.mark.parametrize(("rows", "terms"), [(1, 1), (7, 4096), (100, 4097), (255, 70_000), (256, 5000)])
+RANKED = [(1, 1), (7, 512), (100, 4097), (2000, 22_000), (1_000_000, 3)]
+COUNTED = [(1, 24_576), (31, 24_577), (32, 30_000), (254, 70_000), (255, 70_000)]
+SORTED = [(256, 30_000), (2_000_000, 3)]
+
+
+@pytest.mark.parametrize(("rows", "terms"), RANKED + COUNTED + SORTED)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
-def test_an_index_is_grouped_in_its_order(rows, terms, dtype, device):
-    index = (torch.rand(terms, 3, generator=torch.Generator().manual_seed(0)) ** 2 * rows).to(device, dtype)[:, 1]
-    offsets, picks, _, _ = group_index(index, rows)
+@pytest.mark.parametrize("grouping", [group, group_index])
+def test_an_index_is_grouped_in_its_order(grouping, rows, terms, dtype, device):
+    limit = rows + (grouping is group)
+    index = (torch.rand(terms, 3, generator=torch.Generator().manual_seed(0)) ** 2 * limit).to(device, dtype)[:, 1]
+    offsets, picks, _, _ = grouping(index, rows)
     assert picks.tolist() == np.argsort(index.cpu().numpy(), kind="stable").tolist()
-    assert offsets.tolist() == [0, *index.bincount(minlength=rows).cumsum(0).tolist()]
+    assert offsets.tolist() == [0, *index.bincount(minlength=rows)[:rows].cumsum(0).tolist()]
     assert not launching._triton_failed
+
+
+@pytest.mark.gpu
+def test_calls_of_other_lengths_share_a_remembered_launch():
+    from lightning_det.kernels.ranking_triton import _rank
+    from lightning_det.kernels.segments_triton import _sum_pieces, _sum_segments
+
+    def remembered_after(rows, terms, width):
+        index = torch.arange(terms, device="cuda") % rows
+        found = segment_sum(group_index(index, rows), torch.ones(1, terms, width, device="cuda"))
+        assert torch.equal(found[0], index.bincount().float()[:, None].expand(-1, width))
+        return [len(launcher._versions) for launcher in (_rank, _sum_pieces, _sum_segments)]
+
+    first = remembered_after(16, 512, 44)
+    assert remembered_after(1, 257, 44) == remembered_after(33, 1001, 44) == first
+    assert remembered_after(16, 512, 45) != first
 
 
 @pytest.mark.gpu
