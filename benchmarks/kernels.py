@@ -48,6 +48,8 @@ def scatter() -> Iterator[tuple[str, Workload]]:
         ("1M x 64 into 100", indices(100, 1_000_000), 100, 64),
         ("1M x 64 into 100, Zipf indices", skewed(100, 1_000_000), 100, 64),
         ("10k x 64 into 1k", indices(1000, 10_000), 1000, 64),
+        ("100k x 64 into 10k", indices(10_000, 100_000), 10_000, 64),
+        ("100k x 64 into 10k, Zipf indices", skewed(10_000, 100_000), 10_000, 64),
     ]:
         source = values(len(index), width)
         spread = index[:, None].expand_as(source)

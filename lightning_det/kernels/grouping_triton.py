@@ -17,8 +17,8 @@ from torch import Tensor
 from lightning_det.launcher import Launcher
 
 # A program takes a block of terms, and places them a run at a time, one term a thread.
-_BLOCK = 4096
-_RUN = 128
+_BLOCK = 2048
+_RUN = 64
 # The blocks whose counts are read together.
 _STRIP = 16
 _ANY = ["index", "stride", "terms", "rows"]

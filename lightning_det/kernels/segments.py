@@ -21,7 +21,7 @@ _RANKED_PAIRS = 1 << 29
 RANKING_BLOCK = 512
 # Up to these sizes a counting sort groups an index sooner than a radix sort.
 _COUNTED_ROWS = 255
-_COUNTED_TERMS = 1 << 21
+_COUNTED_TERMS = 1 << 20
 # Without Triton the terms are gathered into memory, at most about this many at a time.
 _GATHERED_ELEMENTS = 1 << 27
 _KEY_DTYPES = {dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
