@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_det.fingerprint.layout import ORDINARY_TYPES, Layout, readable_layout
 from lightning_det.fingerprint.notices import warn_once
 from lightning_det.fingerprint.table import SUMS_AT, VECTOR_BYTES, Launch, Table, build_table
+from lightning_det.forks import keep_garbage_in_parent
 
 # What a table depends on, besides addresses. Each is mapped over the whole list, which keeps the loop out of Python.
 _PROPERTIES: tuple[Any, ...] = (
@@ -105,6 +106,7 @@ class Plan:
         return True
 
     def _keep(self, device: int, table: Table) -> None:
+        keep_garbage_in_parent()
         # Always new memory: the upload of the last table may still be queued.
         with torch.cuda.device(device):
             self._tables[device] = table._replace(words=table.words.pin_memory())
