@@ -6,6 +6,8 @@ import torch
 
 T = TypeVar("T")
 
+_held_barrier: list[Any] = []
+
 
 class Ranks:
     def __init__(self, trainer: Any) -> None:
@@ -28,6 +30,7 @@ class Ranks:
             return [self._strategy.broadcast(value, source) for source in range(self.size)]
         values: list[Any] = [None] * self.size
         torch.distributed.all_gather_object(values, value)
+        _take_tensors_from_gloo()
         return values
 
     def collect(self, value: T) -> list[T | None]:
@@ -37,3 +40,14 @@ class Ranks:
             received = self._strategy.broadcast(value if source == self.rank else None, source)
             values.append(received if self.rank == 0 else None)
         return values
+
+
+def _take_tensors_from_gloo() -> None:
+    """Gloo's threads free a collective's tensors after it has returned, and abort the process if Python is exiting.
+
+    An exchange is the last thing that a fit does. A barrier owns all collectives that those threads still have, so they
+    free nothing for as long as it is held.
+    """
+    if torch.distributed.get_backend() == "gloo":
+        _held_barrier[:] = [barrier := torch.distributed.barrier(async_op=True)]
+        barrier.wait()

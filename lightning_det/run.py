@@ -184,8 +184,8 @@ class Run:
             handback.post(raised)
 
     def close(self) -> None:
-        self._closing.close()
         self.patches.remove()
         self.gradients.close()
         self.loading.stop_workers()
         self.ledger.close()
+        self._closing.close()  # last, as it may have to wait

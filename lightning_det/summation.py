@@ -17,6 +17,8 @@ from torch.futures import Future
 
 # DDP's first bucket may be the whole model, and that much memory is not kept.
 _LARGEST_KEPT_BYTES = 64 * 2**20
+# After an error, the thread may be waiting for a rank that never comes.
+_SECONDS_TO_CLOSE = 10
 
 
 def mean_of_rows(rows: Tensor) -> Tensor:
@@ -46,7 +48,10 @@ class FixedOrderSum:
                 ranks, timeout, backend, use_local_synchronization=group is not dist.group.WORLD
             )
             self._jobs = SimpleQueue()
-            threading.Thread(target=self._serve, args=(self._jobs,), name="lightning_det sum", daemon=True).start()
+            self._thread = threading.Thread(
+                target=self._serve, args=(self._jobs,), name="lightning_det sum", daemon=True
+            )
+            self._thread.start()
 
     def hook(self, _: Any, bucket: dist.GradBucket) -> Future[Tensor]:
         done: Future = Future(devices=self._devices)
@@ -60,8 +65,10 @@ class FixedOrderSum:
         return done.then(lambda finished: finished.value())
 
     def close(self) -> None:
+        """Waits for the thread, which would abort the process if it freed a tensor while Python exits."""
         if self._jobs is not None:
             self._jobs.put(None)
+            self._thread.join(_SECONDS_TO_CLOSE)
 
     def _serve(self, jobs: "SimpleQueue[tuple[Tensor, Future] | None]") -> None:
         while job := jobs.get():
