@@ -24,7 +24,7 @@ def free_port():
 
 
 def _serve(variables, sender, function, arguments):
-    os.environ.update(variables)
+    os.environ.update(variables, OMP_NUM_THREADS="1")  # or Lightning would share the cores out among the ranks
     torch.set_num_threads(1)
     try:
         sender.send((function(*arguments), None))
