@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.fingerprint import definition, table
-from lightning_det.launcher import Launcher
+from lightning_det.kernels.launcher import Launcher
 
 _CHUNK_BYTES = tl.constexpr(definition.CHUNK_BYTES)
 _BLOCK_BYTES = tl.constexpr(definition.BLOCK_BYTES)

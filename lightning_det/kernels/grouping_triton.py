@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_det.launcher import Launcher
+from lightning_det.kernels.launcher import Launcher
 
 # A program takes a block of terms, and places them a run at a time, one term a thread.
 _BLOCK = 2048

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.segments import RANKING_BLOCK
-from lightning_det.launcher import Launcher
+from lightning_det.kernels.launcher import Launcher
 
 # A program ranks this many terms or rows, against a block of terms at a time.
 _RANKED = 16

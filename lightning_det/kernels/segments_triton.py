@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.segments import PIECE, Segments, accumulator
-from lightning_det.launcher import Launcher
+from lightning_det.kernels.launcher import Launcher
 
 _PIECE = tl.constexpr(PIECE)
 _TABLES = ["offsets", "picks", "weights"]

@@ -7,7 +7,7 @@ import pytest
 
 ON_CPU = """
 import gc, os, sys
-from lightning_det.forks import keep_garbage_in_parent
+from lightning_det.fingerprint.forks import keep_garbage_in_parent
 
 class Cycle:
     def __init__(self, name):
