@@ -48,7 +48,7 @@ test-horovod: $(VENV)/horovod/ready
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m horovod
 
 soak: $(VENV)/ready
-	KILLS=100 $(PYTEST) -n 0 -s --timeout 0 tests/test_kills.py
+	KILLS=100 $(PYTEST) -n 0 -s --timeout 0 tests/trainer/test_kills.py
 
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks $(ONLY)

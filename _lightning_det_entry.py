@@ -1,6 +1,6 @@
 """The callback entry point through which `lightning-det check` joins a script.
 
-Every `Trainer` loads it. It stands outside the package because importing that imports both of Lightning's namespaces.
+Every `Trainer` loads it. It stands outside the package, since importing that registers its strategies.
 """
 
 import os

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.timing import OURS, report, seconds_a_call, take_turns
-from lightning_det.summation import FixedOrderSum
+from lightning_det.ranks.summation import FixedOrderSum
 
 RANKS = 3
 

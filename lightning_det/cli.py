@@ -2,21 +2,20 @@
 
 import argparse
 import json
+import os
 import signal
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from lightning_det.diagnose.job import DEFAULT_STEPS
 from lightning_det.diagnose.outcome import EXIT_CODES, CannotTellError, Outcome
-from lightning_det.diagnose.runs.check import DEFAULT_STEPS, check
-from lightning_det.diagnose.screen import Screen
-from lightning_det.diagnose.stored.diff import diff
-from lightning_det.diagnose.stored.show import show
-from lightning_det.diagnose.wording import print_check, print_diff, print_show
+
+if TYPE_CHECKING:
+    from lightning_det.diagnose.screen import Screen
 
 _EXITS = "Exit status: 0 same, 1 different, 2 could not tell."
 _STORED = "a checkpoint, or a folder or file of a ledger; a path or an fsspec URL"
-_PRINTERS = {"check": print_check, "diff": print_diff, "show": print_show}
 
 
 def _steps(text: str) -> int:
@@ -58,20 +57,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(given: argparse.Namespace, progress: Screen) -> Outcome:
+def _run(given: argparse.Namespace, progress: "Screen") -> Outcome:
+    """Each action imports only its own parts: `check` needs a POSIX system, and the others do not."""
     if given.action == "diff":
+        from lightning_det.diagnose.stored.diff import diff
+
         return diff(given.a, given.b, given.ledger_dir)
     if given.action == "show":
+        from lightning_det.diagnose.stored.show import show
+
         return show(given.path, given.ledger_dir)
+    if os.name != "posix":
+        raise CannotTellError("check needs Linux or macOS. On Windows, run it under WSL.")
+    from lightning_det.diagnose.runs.check import check
+
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     return check(command, given.steps, progress, kernels=not given.no_kernels)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
+    from lightning_det.diagnose.screen import Screen  # only now, so that --help is quick
+    from lightning_det.diagnose.wording import print_check, print_diff, print_show
+
     errors = Screen(stderr=True)
     # The script runs in a session of its own, which these signals do not reach, so they have to unwind `check`.
-    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    hangup = [signal.SIGHUP] if os.name == "posix" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN else []
     earlier = {
         number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM, *hangup)
     }
@@ -95,5 +106,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.json:
         print(json.dumps(outcome, indent=2, default=str))
     elif "error" not in outcome:
-        _PRINTERS[given.action](Screen(), outcome)
+        {"check": print_check, "diff": print_diff, "show": print_show}[given.action](Screen(), outcome)
     return EXIT_CODES[outcome["verdict"]]

@@ -1,4 +1,4 @@
-"""The examples, run as a user would run them. Horovod's is in `tests/distributed/test_horovod.py`."""
+"""The examples, run as a user would run them. Horovod's is in `tests/strategies/test_horovod.py`."""
 
 import re
 import sys

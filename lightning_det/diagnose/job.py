@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+DEFAULT_STEPS = 20
+
 
 @dataclass(frozen=True)
 class Job:

@@ -8,24 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_det.kernels import arithmetic_in_force
 from lightning_det.mode import CUBLAS
-from lightning_det.namespaces import in_namespace_of
 
 # The version of this package's own arithmetic: its kernels, and the order in which gradients are summed.
-ARITHMETIC_VERSION = 1
+ARITHMETIC = "lightning_det arithmetic"
 _LIBRARIES = ("albumentations", "horovod", "timm", "torch_geometric", "torchmetrics", "torchvision", "transformers")
 
 
-def describe(trainer: Any) -> dict[str, Any]:
-    device = trainer.strategy.root_device
-    described = {
-        "lightning_det arithmetic": ARITHMETIC_VERSION,
+def describe(device: torch.device) -> dict[str, Any]:
+    described: dict[str, Any] = {
+        ARITHMETIC: arithmetic_in_force(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "lightning": in_namespace_of(trainer, "__version__"),
         "numpy": np.__version__,
-        "precision": trainer.precision,
-        "world size": trainer.world_size,
         "threads": torch.get_num_threads(),
         "CPU instructions": torch.backends.cpu.get_cpu_capability(),
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),

@@ -17,6 +17,8 @@ class Progress:
     ended: bool = True
     unverifiable: str | None = None
     other_length: str | None = None
+    data_compared: str | None = None
+    excuse: str | None = None  # why this run is known to differ
 
 
 class Replay:

@@ -1,7 +1,7 @@
 """The tensors of a training run under the user's own names, listed quickly enough to do it in every step."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import methodcaller
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 from lightning_det.fingerprint import digest_float, leaves
 
 Named = tuple[tuple[str, ...], list[Any]]
+State = dict[str, Named]  # by kind
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _VALUES = methodcaller("values")  # a TorchScript module's tables are no dicts
@@ -49,8 +50,8 @@ class _Table:
 
 
 class Tensors:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, module: nn.Module, optimizers: Callable[[], Sequence[Any]]) -> None:
+        self._module, self.optimizers = module, optimizers
         self._child_tables: list[dict[str, Any]] = []
         self._children: list[Any] | None = None
         self._modules: dict[str, nn.Module] = {}
@@ -61,16 +62,15 @@ class Tensors:
         """By their prefix, such as `encoder.conv.`, without what wrappers add to it."""
         children = list(chain.from_iterable(map(_VALUES, self._child_tables)))
         if children != self._children:
-            named = [(_WRAPPERS.sub("", f"{name}.".lstrip(".")), module) for name, module in self._named_modules()]
+            named = [
+                (_WRAPPERS.sub("", f"{name}.".lstrip(".")), module) for name, module in self._module.named_modules()
+            ]
             self._modules = dict(named)
             self._child_tables = [module._modules for _, module in named]
             self._children = list(chain.from_iterable(table.values() for table in self._child_tables))
             self._parameters = _Table([(prefix, module._parameters) for prefix, module in named])
             self._buffers = _Table([(prefix, module._buffers) for prefix, module in named])
         return self._modules
-
-    def _named_modules(self) -> Iterable[tuple[str, nn.Module]]:
-        return self._trainer.lightning_module.named_modules()
 
     def parameters(self) -> Named:
         self.modules()
@@ -84,14 +84,14 @@ class Tensors:
         try:
             return tuple(map(self._names_by_id.__getitem__, map(id, parameters)))
         except KeyError:
-            optimized = chain.from_iterable(map(parameters_of, self._trainer.optimizers))
+            optimized = chain.from_iterable(map(parameters_of, self.optimizers()))
             self._names_by_id = {id(item): f"optimizer parameter {number}" for number, item in enumerate(optimized)}
             self._names_by_id |= {id(item): name for name, item in zip(*self.parameters(), strict=True)}
             return tuple(self._names_by_id.setdefault(id(item), "unnamed parameter") for item in parameters)
 
     def _optimizer_state(self) -> Named:
         parameters, states = [], []
-        for optimizer in map(local_optimizer, self._trainer.optimizers):
+        for optimizer in map(local_optimizer, self.optimizers()):
             members = parameters_of(optimizer)
             parameters += members
             states += [optimizer.state.get(parameter) or {} for parameter in members]
@@ -104,7 +104,7 @@ class Tensors:
     def learning_rates(self) -> Named:
         rates = {
             f"optimizers[{number}].param_groups[{group_number}]": group.get("lr")
-            for number, optimizer in enumerate(self._trainer.optimizers)
+            for number, optimizer in enumerate(self.optimizers())
             for group_number, group in enumerate(optimizer.param_groups)
         }
         return _flattened(tuple(rates), list(rates.values()))

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_det.namespaces import in_every_namespace
+from lightning_det.ranks.horovod import HorovodRanks
 from lightning_det.strategies.horovod_cluster import HorovodEnvironment, horovod
+from lightning_det.trainer.internals.ddp import synchronises_batch_norm
+from lightning_det.trainer.namespaces import in_every_namespace
 
 if TYPE_CHECKING:
     ParallelStrategy = Any
@@ -50,7 +52,7 @@ class Horovod(ParallelStrategy):
         self.model.to(self.root_device)
 
     def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
-        if self._layer_sync:
+        if synchronises_batch_norm(self):
             raise ValueError("det_horovod has no sync_batchnorm. Use horovod.torch.SyncBatchNorm in the model instead.")
         with torch.no_grad():
             for tensor in (*model.parameters(), *model.buffers()):
@@ -104,13 +106,10 @@ class Horovod(ParallelStrategy):
             return _from_bytes(horovod().allgather(_as_bytes(tensor)), tensor)
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        with torch.inference_mode(False):
-            return horovod().allgather_object(value, "objects")
+        return HorovodRanks().exchange(value)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        with torch.inference_mode(False):
-            # Without a name, each rank would use its own object's type, and wait for others to ask for that.
-            return horovod().broadcast_object(obj, src, f"object from {src}")
+        return HorovodRanks().broadcast(obj, src)
 
     def barrier(self, name: str | None = None) -> None:
         self.all_gather(torch.zeros(1))

@@ -6,12 +6,12 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.mode import FUSION, horovod_is_running
-from lightning_det.namespaces import in_every_namespace
+from lightning_det.trainer.namespaces import base_in_every_namespace
 
 if TYPE_CHECKING:
     from pytorch_lightning.plugins.environments import ClusterEnvironment
 else:
-    ClusterEnvironment = type("ClusterEnvironment", in_every_namespace("plugins.environments.ClusterEnvironment"), {})
+    ClusterEnvironment = base_in_every_namespace("plugins.environments.ClusterEnvironment")
 
 _BUILD = "HOROVOD_WITH_PYTORCH=1 pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps horovod"
 

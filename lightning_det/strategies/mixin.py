@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_det.callback import Deterministic
-from lightning_det.handback import Handback
-from lightning_det.internals.hooks import CHECKPOINTERS
 from lightning_det.ledger.report import Report
 from lightning_det.mode import Mode
-from lightning_det.namespaces import in_every_namespace
+from lightning_det.trainer.callback import Deterministic
+from lightning_det.trainer.listeners import before_checkpointers
+from lightning_det.trainer.namespaces import in_every_namespace
+from lightning_det.trainer.shared_report import SharedReport
 
 if TYPE_CHECKING:
     Strategy = Any
@@ -44,13 +44,13 @@ class DeterministicMixin(Strategy):
         # Where the user's own callback has applied the set-up, its options hold.
         if not (torch.are_deterministic_algorithms_enabled() and torch.backends.cudnn.deterministic):
             Mode().apply()
-        self._handback = Handback()
+        self._shared_report = SharedReport()
         super().__init__(*args, **kwargs)
 
     @property
     def report(self) -> Report:
         """The outcome of the latest `fit`, as `Deterministic.report`."""
-        return self._handback.latest()
+        return self._shared_report.latest()
 
     def setup_environment(self) -> None:
         """The module's own callbacks are known by now, and the process group does not exist yet."""
@@ -58,11 +58,10 @@ class DeterministicMixin(Strategy):
         callbacks = trainer.callbacks
         callback = next((item for item in callbacks if isinstance(item, Deterministic)), None)
         if callback is None:
-            savers = (number for number, item in enumerate(callbacks) if isinstance(item, CHECKPOINTERS))
-            callbacks.insert(next(savers, len(callbacks)), callback := Deterministic())
-        callback._serve(trainer, self._handback)
+            callbacks.insert(before_checkpointers(callbacks), callback := Deterministic())
+        callback._serve(trainer, self._shared_report)
         super().setup_environment()
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        self._handback.raise_in_place_of(exception, self)
+        self._shared_report.raise_in_place_of(exception, self)

@@ -8,9 +8,9 @@ import torch
 
 from lightning_det import DivergenceError
 from lightning_det.cli import main
+from lightning_det.core.entry import FORMATS, entry_in
 from lightning_det.ledger.codec import Encoder, decode
-from lightning_det.resume import keys
-from lightning_det.resume.entry import FORMATS
+from lightning_det.objects import keys
 from tests.formats import exact_run
 from tests.support.processes import python
 
@@ -42,10 +42,9 @@ def test_keys_are_pinned():
 def test_a_new_run_stores_what_format_1_did(tmp_path, stored):
     exact_run.fit(fresh := tmp_path / "fresh")
     assert main(["diff", str(stored), str(fresh)]) == 0
-    old, new = (torch.load(root / "run.ckpt", weights_only=True)["lightning_det"] for root in (stored, fresh))
-    assert old["formats"] == new["formats"] == FORMATS
-    assert (old.keys(), old["ranks"][0]["now"].keys()) == (new.keys(), new["ranks"][0]["now"].keys())
-    assert old["ranks"][0]["now"]["seal"] == new["ranks"][0]["now"]["seal"]
+    old, new = (entry_in(torch.load(root / "run.ckpt", weights_only=True), root) for root in (stored, fresh))
+    assert (old.keys(), new["formats"]) == (new.keys(), FORMATS)
+    assert old["ranks"][0]["now"]["digests"] == new["ranks"][0]["now"]["digests"]
 
 
 def test_the_ledgers_records_are_encoded_as_they_were():

@@ -8,16 +8,19 @@ from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lightning_det.diagnose.owners import owner_of
 from lightning_det.fingerprint import fingerprint
-from lightning_det.resume.discovery import attributes_of, walk
-from lightning_det.resume.plain import NotPlainError, for_storing, pack, unpack
-from lightning_det.resume.streams import named_callbacks
+from lightning_det.objects.plain import NotPlainError, for_storing, pack, unpack
+from lightning_det.objects.search import attributes_of, walk
+from lightning_det.trainer.listeners import datamodule_of, named_callbacks
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
 
 _LARGEST_BYTES = 64 * 2**20
 # What Lightning keeps in a module, and the hooks that are muted during a save.
@@ -32,12 +35,12 @@ class _Slot(NamedTuple):
 class Holdings:
     """As they are now, under the names that the user would write."""
 
-    def __init__(self, trainer: Any, loaders: list[Any]) -> None:
+    def __init__(self, trainer: "Trainer", loaders: list[Any]) -> None:
         self._device = trainer.strategy.root_device
         callbacks = {name: item for name, item in named_callbacks(trainer).items() if not _is_frameworks(item)}
         roots = {
             "self": trainer.lightning_module,
-            "datamodule": trainer.datamodule,
+            "datamodule": datamodule_of(trainer),
             **callbacks,
             **{f"optimizers[{number}]": item for number, item in enumerate(trainer.optimizers)},
             **{f"schedulers[{number}]": item.scheduler for number, item in enumerate(trainer.lr_scheduler_configs)},

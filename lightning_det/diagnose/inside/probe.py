@@ -2,19 +2,22 @@
 
 import threading
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from lightning_det.callback import Callback, Deterministic
 from lightning_det.diagnose.inside.holdings import Holdings
 from lightning_det.diagnose.job import Files, Job, publish
 from lightning_det.diagnose.trace.tracer import Tracer
 from lightning_det.fingerprint import leaves
-from lightning_det.internals.loading import TRAIN
-from lightning_det.internals.logged import validation_metrics
-from lightning_det.resume import generators
-from lightning_det.run import Run
+from lightning_det.objects import generators
+from lightning_det.trainer.callback import Callback, Deterministic
+from lightning_det.trainer.fit import Fit
+from lightning_det.trainer.internals.logged import validation_metrics
+from lightning_det.trainer.listeners import callbacks_of
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
 
 
 class Probe(Callback):
@@ -32,22 +35,24 @@ class Probe(Callback):
         return object, ()
 
     @property
-    def _run(self) -> Run:
-        assert self._deterministic._run
-        return self._deterministic._run
+    def _fit(self) -> Fit:
+        assert self._deterministic._fit
+        return self._deterministic._fit
 
     def _holdings(self) -> Holdings:
-        return Holdings(self._run.trainer, self._run.loading.users_loaders())
+        return Holdings(self._fit.trainer, self._fit.loading.users_loaders())
 
     def _state(self) -> dict[str, dict[str, int]]:
-        return {kind: dict(zip(*named, strict=True)) for kind, named in self._run.recorder.state().digests().items()}
+        return {
+            kind: dict(zip(*named, strict=True)) for kind, named in self._fit.run.recorder.state().digests().items()
+        }
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._notes["attributes_at_start"] = self._holdings().digests()
         if not self._job.resumes:
             self._trace_if_due()
             return
-        resuming, source = self._run.resuming, Files(self._job.resumes)
+        resuming, source = self._fit.run.resuming, Files(self._job.resumes)
 
         def restore() -> None:
             del resuming.restore
@@ -63,12 +68,14 @@ class Probe(Callback):
         holdings = self._holdings()
         self._notes["attributes_midway"] = holdings.digests()
         if wanted := self._job.given_back:
-            stored = torch.load(source.attributes(self._run.ranks.rank), weights_only=True)
+            stored = torch.load(source.attributes(self._fit.ranks.rank), weights_only=True)
             holdings.give_back({name: stored[name] for name in wanted if name in stored})
         self._trace_if_due()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        done = self._run.position.batches - 1
+    def on_train_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
+    ) -> None:
+        done = self._fit.position.batches - 1
         if "start" not in self._notes:
             self._note_start(trainer, done)
         assert self._stop_at is not None
@@ -83,37 +90,39 @@ class Probe(Callback):
             self._tracer.stage = f"batch {done}"
             self._tracer.note_batch(leaves(batch, "batch").values)
 
-    def _note_start(self, trainer: Any, done: int) -> None:
-        run, steps, window = self._run, self._job.steps, trainer.accumulate_grad_batches
+    def _note_start(self, trainer: "Trainer", done: int) -> None:
+        fit, steps, window = self._fit, self._job.steps, trainer.accumulate_grad_batches
         if self._stop_at is None:
             self._save_at, self._stop_at = done + steps // 2 * window, done + steps * window
-        found = run.streams.globals | run.streams.held()
+        found = fit.generators.globals | fit.generators.held()
         self._notes |= {
             "start": done,
             "save_at": self._save_at,
             "stop_at": self._stop_at,
             "first_epoch": trainer.current_epoch,
-            "seeds": [run.seeds.own, torch.initial_seed()],
+            "seeds": [fit.seeding.seeds.own, torch.initial_seed()],
             "state_at_start": self._state(),
             "generators": {name: generators.digest(item) for name, item in found.items()},
             "data_generators": {
-                name: generators.digest(item) for name, item in run.loading.feeds[TRAIN].generators().items()
+                name: generators.digest(item) for name, item in fit.loading.training_generators().items()
             },
         }
 
     @torch.compiler.disable
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+    def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor) -> None:
         if self._tracer:
             self._tracer.note_result([loss])
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if self._tracer:
             self._tracer.note_result([outputs.get("loss") if isinstance(outputs, dict) else None])
-        if self._run.position.batches == self._save_at and not self._job.resumes:
+        if self._fit.position.batches == self._save_at and not self._job.resumes:
             self._save(trainer)
         self._trace_if_due()
 
-    def _save(self, trainer: Any) -> None:
+    def _save(self, trainer: "Trainer") -> None:
         trainer.save_checkpoint(self._job.files.checkpoint)
         holdings, at_start = self._holdings(), self._notes["attributes_at_start"]
         digests = holdings.digests()
@@ -121,68 +130,68 @@ class Probe(Callback):
         torch.save(changed, self._job.files.attributes(trainer.global_rank))
         # A list is most often a mere log, so the search tries it last.
         kept = sorted(changed, key=lambda name: isinstance(changed[name], list))
-        self._notes |= {"attributes_midway": digests, "kept": kept, "inexact": self._run.loading.flaw}
+        self._notes |= {"attributes_midway": digests, "kept": kept, "inexact": self._fit.loading.flaw}
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._notes["validations"] += not trainer.sanity_checking
         if self._tracer:
             self._tracer.is_paused = not self._job.trace_validation
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._tracer:
             self._tracer.is_paused = False
             if self._job.trace_validation:
                 metrics = validation_metrics(trainer.fit_loop.epoch_loop.val_loop)
                 self._tracer.note_result([metrics.get(name) for name in _monitored(trainer)])
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._notes["epoch_ends"] += 1
-        self._finish(self._run.position.batches)
+        self._finish(self._fit.position.batches)
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Reached only by a `fit` that had nothing to do."""
         self._report()
 
     def _trace_if_due(self) -> None:
         """A step's trace begins where the step before ended, since hooks and loading in between may be the cause."""
-        first, batches = self._job.trace_from, self._run.position.batches
+        first, batches = self._job.trace_from, self._fit.position.batches
         if first is not None and batches >= first and not self._tracer:
-            self._tracer = Tracer(self._run.tensors.modules(), self._job.filler)
+            self._tracer = Tracer(self._fit.tensors.modules(), self._job.filler)
             self._tracing.enter_context(self._tracer.tracing())
         if self._tracer:
             self._tracer.stage = f"before batch {batches}"
 
     def _trace_state(self) -> None:
         assert self._tracer
-        tensors = self._run.tensors
+        tensors = self._fit.tensors
         self._tracer.note_result([value for _, values in tensors.state().values() for value in values])
 
     def _finish(self, done: int) -> NoReturn:
-        run = self._run
+        fit = self._fit
         if self._tracer:
             self._trace_state()
             self._tracing.close()
-            self._tracer.trace.write(self._job.files.trace(run.ranks.rank))
-        run.ledger.agree(final=True)
-        self._notes |= {"end": done, "state_at_end": self._state(), "monitored": _monitored(run.trainer)}
-        run.close()
-        run.trainer.strategy.checkpoint_io.teardown()  # waits for a save in the background
+            self._tracer.trace.write(self._job.files.trace(fit.ranks.rank))
+        fit.run.ledger.agree(final=True)
+        self._notes |= {"end": done, "state_at_end": self._state(), "monitored": _monitored(fit.trainer)}
+        fit.close()
+        fit.trainer.strategy.checkpoint_io.teardown()  # waits for a save in the background
         self._report()
 
     def _report(self) -> NoReturn:
         """Then waits to be killed. An exit would run the rest of the script, which may write its results."""
-        run, path = self._run, self._run.trainer.ckpt_path
+        fit, path = self._fit, self._fit.trainer.ckpt_path
         self._notes |= {
-            "ranks": run.ranks.size,
+            "ranks": fit.ranks.size,
             "ckpt_path": path and str(path),
-            "warnings": sorted(run.messages._said),
+            "warnings": sorted(fit.messages.said),
         }
-        publish(self._job.files.notes(run.ranks.rank), self._notes)
+        publish(self._job.files.notes(fit.ranks.rank), self._notes)
         while True:
             threading.Event().wait()
 
 
-def _monitored(trainer: Any) -> list[str]:
+def _monitored(trainer: "Trainer") -> list[str]:
     """The metrics that decide when to stop, what to keep or which learning rate to take."""
-    watchers = (*trainer.callbacks, *trainer.lr_scheduler_configs)
+    watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
     return sorted({name for item in watchers if isinstance(name := getattr(item, "monitor", None), str)})

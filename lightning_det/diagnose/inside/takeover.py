@@ -9,30 +9,32 @@ import signal
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from _lightning_det_entry import JOB_VARIABLE
-from lightning_det.callback import Deterministic
 from lightning_det.diagnose.inside.probe import Probe
 from lightning_det.diagnose.inside.silence import silence
 from lightning_det.diagnose.job import Files, Job
-from lightning_det.internals.hooks import CHECKPOINTERS
-from lightning_det.namespaces import in_every_namespace, in_namespace_of
 from lightning_det.strategies import DeterministicMixin
+from lightning_det.trainer.callback import Deterministic
+from lightning_det.trainer.internals.interception import intercept, is_tuning, move_root
+from lightning_det.trainer.listeners import before_checkpointers, callbacks_of, is_checkpointer
+from lightning_det.trainer.namespaces import in_namespace_of
 
-_CONNECTORS = "trainer.connectors."
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
 
 
 @cache
 def take_over() -> None:
     job = Job.read(os.environ[JOB_VARIABLE])
     threading.Thread(target=_end_with_check, args=(job,), daemon=True).start()
-    _wrap(job, _CONNECTORS + "logger_connector._LoggerConnector", "configure_logger", _build)
-    _wrap(job, _CONNECTORS + "checkpoint_connector._CheckpointConnector", "_select_ckpt_path", _select_checkpoint)
-    _wrap(job, _CONNECTORS + "callback_connector._CallbackConnector", "_attach_model_callbacks", _attach_callbacks)
-    _wrap(job, "Trainer", "save_checkpoint", _save_checkpoint)
+    intercept("build", partial(_build, job))
+    intercept("select checkpoint", partial(_select_checkpoint, job))
+    intercept("attach callbacks", partial(_attach_callbacks, job))
+    intercept("save", partial(_save_checkpoint, job))
 
 
 def _end_with_check(job: Job) -> None:
@@ -42,14 +44,6 @@ def _end_with_check(job: Job) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _wrap(job: Job, path: str, name: str, wrapper: Callable[..., Any]) -> None:
-    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(original)(lambda *arguments, **options: wrapper(job, original, *arguments, **options))
-
-    for owner in in_every_namespace(path):
-        setattr(owner, name, wrapped(getattr(owner, name)))
-
-
 class _Stowaway:
     """A spawned rank builds no trainer. It unpickles one, and this with it."""
 
@@ -57,44 +51,41 @@ class _Stowaway:
         return take_over, ()
 
 
-def _build(job: Job, original: Callable[..., None], connector: Any, *arguments: Any) -> None:
-    trainer = connector.trainer
-    trainer._lightning_det_check = _Stowaway()
-    trainer._default_root_dir = str(job.files.scripts_root)
-    original(connector, *arguments)
+def _build(job: Job, trainer: "Trainer", original: Callable[..., None], *arguments: Any) -> None:
+    vars(trainer)["_lightning_det_check"] = _Stowaway()
+    move_root(trainer, str(job.files.scripts_root))
+    original(*arguments)
     _redirect(job, trainer)
 
 
-def _redirect(job: Job, trainer: Any) -> None:
+def _redirect(job: Job, trainer: "Trainer") -> None:
     for logger in trainer.loggers:
         silence(logger, str(job.files.scripts_root))
-    for number, saver in enumerate(item for item in trainer.callbacks if isinstance(item, CHECKPOINTERS)):
+    for number, saver in enumerate(filter(is_checkpointer, callbacks_of(trainer))):
         if hasattr(saver, "dirpath"):
             saver.dirpath = str(job.files.scripts_checkpoints / str(number))
 
 
-def _is_the_fit(trainer: Any) -> bool:
-    """The Tuner calls `fit` too, for trials that it then undoes."""
-    return trainer.state.fn == "fit" and not any(getattr(item, "_early_exit", False) for item in trainer.callbacks)
+def _is_the_fit(trainer: "Trainer") -> bool:
+    return trainer.state.fn == "fit" and not is_tuning(trainer)
 
 
 def _select_checkpoint(
-    job: Job, original: Callable[..., Any], connector: Any, stage: Any, path: Any, **options: Any
+    job: Job, trainer: "Trainer", original: Callable[..., Any], stage: Any, path: Any, **options: Any
 ) -> Any:
-    if _is_the_fit(connector.trainer) and (job.resumes or job.ignore_ckpt_path):
+    if _is_the_fit(trainer) and (job.resumes or job.ignore_ckpt_path):
         return job.resumes and str(Files(job.resumes).checkpoint)
-    return original(connector, stage, path, **options)
+    return original(stage, path, **options)
 
 
-def _attach_callbacks(job: Job, original: Callable[..., None], connector: Any) -> None:
+def _attach_callbacks(job: Job, trainer: "Trainer", original: Callable[..., None]) -> None:
     """Only now are the module's own callbacks known."""
-    original(connector)
-    trainer = connector.trainer
+    original()
     _redirect(job, trainer)
-    trainer.profiler = in_namespace_of(trainer, "profilers.PassThroughProfiler")()
+    vars(trainer)["profiler"] = in_namespace_of(trainer, "profilers.PassThroughProfiler")()
     if trainer.num_nodes > 1:
         raise RuntimeError("lightning-det check runs on one node. Give the script num_nodes=1.")
-    callbacks = list(trainer.callbacks)
+    callbacks = callbacks_of(trainer)[:]
     own = next((item for item in callbacks if isinstance(item, Deterministic)), None)
     if own is None and not _is_the_fit(trainer):
         return
@@ -105,16 +96,15 @@ def _attach_callbacks(job: Job, original: Callable[..., None], connector: Any) -
         deterministic._options, on_divergence="warn", ledger_dir=job.files.ledger, every_n_steps=1, kernels=kernels
     )
     if _is_the_fit(trainer):
-        savers = (number for number, item in enumerate(callbacks) if isinstance(item, CHECKPOINTERS))
         if own is None:
-            callbacks.insert(next(savers, len(callbacks)), deterministic)
+            callbacks.insert(before_checkpointers(callbacks), deterministic)
         is_added = own is None and not isinstance(trainer.strategy, DeterministicMixin)
-        trainer.callbacks = [Probe(job, deterministic, is_added=is_added), *callbacks]
+        vars(trainer)["callbacks"] = [Probe(job, deterministic, is_added=is_added), *callbacks]
 
 
 def _save_checkpoint(
-    job: Job, original: Callable[..., None], trainer: Any, filepath: Any, *arguments: Any, **options: Any
+    job: Job, trainer: "Trainer", original: Callable[..., None], filepath: Any, *arguments: Any, **options: Any
 ) -> None:
     if not Path(os.path.realpath(filepath)).is_relative_to(job.files.folder.parent):
         filepath = job.files.scripts_checkpoints / "saved" / Path(filepath).name
-    original(trainer, filepath, *arguments, **options)
+    original(filepath, *arguments, **options)

@@ -18,8 +18,6 @@ from lightning_det.diagnose.runs.search import Search
 from lightning_det.diagnose.screen import Screen
 from lightning_det.diagnose.stored.comparison import described
 
-DEFAULT_STEPS = 20
-
 Answer = dict[str, Any]
 
 

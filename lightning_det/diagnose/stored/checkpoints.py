@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from lightning_det.core.entry import entry_in, place_of, segment_of
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
 from lightning_det.ledger.store import DEFAULT_FOLDER
-from lightning_det.resume.entry import entry_in, place_of, segment_of
 
 # Where Lightning puts all but the tensors in a sharded checkpoint.
 SHARDED_FILE = "meta.pt"
@@ -82,7 +82,7 @@ def _require_whole(checkpoint: Checkpoint) -> None:
     for rank, own in checkpoint.ranks.items():
         now = own["now"]
         _ = place_of(checkpoint.entry, rank), now["generators"]["states"], now["data"]["keys"]
-        _ = own["environment"].items(), now["tensors"].items(), [part["tags"] for part in now["seal"].values()]
+        _ = own["environment"].items(), now["tensors"].items(), [part["tags"] for part in now["digests"].values()]
 
 
 def load_checkpoint(place: Folder) -> Checkpoint:

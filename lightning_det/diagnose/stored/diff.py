@@ -127,9 +127,9 @@ def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None
     names = [name for name in one | other if one.get(name) != other.get(name)]
     where = {"step": position["step"], "epoch": position["epoch"], "batch_idx": position["batches_in_epoch"]}
     for rank in sorted(a.ranks.keys() & b.ranks.keys()):
-        seals = [side.ranks[rank]["now"]["seal"] for side in (a, b)]
+        stored = [side.ranks[rank]["now"]["digests"] for side in (a, b)]
         kinds: dict[str, list[str]] = {"stored": names} if names else {}
-        if kinds := kinds | {kind: [] for kind in KINDS if seals[0].get(kind) != seals[1].get(kind)}:
+        if kinds := kinds | {kind: [] for kind in KINDS if stored[0].get(kind) != stored[1].get(kind)}:
             found = {"rank": rank, "ranks": [rank], "kind": next(iter(kinds)), "names": names, "kinds": kinds}
             outcome["difference"] = outcome["training_difference"] = where | {"validation": False, "end": False} | found
             outcome["notes"].append(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lightning_det.core.entry import place_of
 from lightning_det.diagnose.outcome import Outcome
 from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.ledgers import Branch, Folder, Tree
@@ -11,7 +12,6 @@ from lightning_det.diagnose.stored.weights import verify_weights
 from lightning_det.ledger.reader import UnreadableError, find_reference
 from lightning_det.ledger.record import STEP, Record
 from lightning_det.ledger.store import Segment
-from lightning_det.resume.entry import place_of
 
 
 class _RunFolder(Folder):

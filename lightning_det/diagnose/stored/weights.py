@@ -1,7 +1,7 @@
 """Whether the tensors in a checkpoint still match the fingerprints that were taken when it was saved.
 
-A seal holds one tag for each live tensor, made of its name and its digest. So a stored tensor is intact if its tag is
-there. It has been altered if its tag is not, while one of the seal's is left over.
+A checkpoint holds one tag for each live tensor, made of its name and its digest. So a stored tensor is intact if its
+tag is there. It has been altered if its tag is not, while one of the checkpoint's is left over.
 """
 
 from collections.abc import Iterator
@@ -15,18 +15,18 @@ from lightning_det.diagnose.phrases import counted, some
 from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.shards import stored_shards
 from lightning_det.fingerprint import fingerprint, leaves
-from lightning_det.ledger.seal import seal_of
+from lightning_det.ledger.state_digests import digests_to_store
 from lightning_det.ledger.tensors import _WRAPPERS
 
 
 def _tag(name: str, digest: int) -> str:
-    return seal_of({"param": ((name,), [digest])})["param"]["tags"]
+    return digests_to_store({"param": ((name,), [digest])})["param"]["tags"]
 
 
-def _sealed(checkpoint: Checkpoint, kind: str, ranks: list[int]) -> set[str]:
+def _stored_tags(checkpoint: Checkpoint, kind: str, ranks: list[int]) -> set[str]:
     width, found = len(_tag("", 0)), set[str]()
     for rank in ranks:
-        tags = checkpoint.ranks[rank]["now"]["seal"].get(kind, {}).get("tags", "")
+        tags = checkpoint.ranks[rank]["now"]["digests"].get(kind, {}).get("tags", "")
         found.update(tags[at : at + width] for at in range(0, len(tags), width))
     return found
 
@@ -56,11 +56,11 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
     """`ledger_names` are those of the live tensors, if known. They tell an altered tensor from an added one."""
     ranks = list(checkpoint.ranks)
     owns = [checkpoint.ranks[rank]["now"] for rank in ranks]
-    are_shards = any(own["seal"].get("param") != owns[0]["seal"].get("param") for own in owns) and not any(
+    are_shards = any(own["digests"].get("param") != owns[0]["digests"].get("param") for own in owns) and not any(
         kind == "param" for own in owns for kind, _ in own["tensors"]
     )
-    parameters = _sealed(checkpoint, "param", ranks)
-    sealed = parameters | _sealed(checkpoint, "buffer", ranks)
+    parameters = _stored_tags(checkpoint, "param", ranks)
+    stored_tags = parameters | _stored_tags(checkpoint, "buffer", ranks)
     # The entry has its own copy of what differs by rank, or of what a resume goes back to.
     copies = [(name, value) for own in owns for (kind, name), value in own["tensors"].items() if kind != "optimizer"]
     superseded = {name for _, name in owns[0]["tensors"]}
@@ -69,9 +69,9 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
         for is_copy, tensors in ((True, copies), (False, _stored(checkpoint))):
             for name, value in tensors:
                 tags = {_tag(name, fingerprint(value))}
-                if are_shards and not tags <= sealed and not checkpoint.is_folder and value.dim():
+                if are_shards and not tags <= stored_tags and not checkpoint.is_folder and value.dim():
                     tags = {_tag(name, fingerprint(shard)) for shard in value.chunk(len(ranks))}
-                if tags <= sealed:
+                if tags <= stored_tags:
                     found |= tags
                     intact[name] = None
                     memory.add(None if checkpoint.is_folder else _memory_of(value))
@@ -79,17 +79,17 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
                     strays[name] = _memory_of(value)
     except Exception as error:  # a damaged shard fails in any way
         return _verdict("unknown", f"the stored tensors cannot be read ({type(error).__name__}: {error})")
-    # A tied weight is stored under each of its names, and sealed under the first.
+    # A tied weight is stored under each of its names, and tagged under the first.
     unknown = [name for name, place in strays.items() if place not in memory]
-    may_be_sealed = bool(not ledger_names and sealed - found)
-    altered = [name for name in strays if name in ledger_names or (may_be_sealed and name in unknown)]
+    may_be_tagged = bool(not ledger_names and stored_tags - found)
+    altered = [name for name in strays if name in ledger_names or (may_be_tagged and name in unknown)]
     if altered and are_shards and not parameters & found:
         return _verdict("unknown", "the ranks fingerprinted shards that are cut otherwise than the stored tensors")
     if not are_shards:
         altered += _altered_optimizer_state(checkpoint, [*intact, *strays])
     if altered:
         return _verdict("different", f"do not match their fingerprints: {some(altered)}", altered)
-    if may_be_sealed and strays:
+    if may_be_tagged and strays:
         return _verdict("unknown", f"without the ledger, it is unknown whether {some(list(strays))} should be tied")
     if not intact:
         return _verdict("unknown", "none of the fingerprinted tensors is stored under its name")
@@ -109,7 +109,7 @@ def _memory_of(tensor: torch.Tensor) -> Any:
 
 def _altered_optimizer_state(checkpoint: Checkpoint, names: list[str]) -> list[str]:
     """An optimizer stores its state by number, so each entry is tried with each name, the likeliest first."""
-    sealed, found, strays = _sealed(checkpoint, "optimizer", list(checkpoint.ranks)), set(), []
+    stored_tags, found, strays = _stored_tags(checkpoint, "optimizer", list(checkpoint.ranks)), set(), []
     for own in checkpoint.ranks.values():
         copies = own["now"]["tensors"].items()
         found |= {_tag(name, fingerprint(value)) for (kind, name), value in copies if kind == "optimizer"}
@@ -124,7 +124,7 @@ def _altered_optimizer_state(checkpoint: Checkpoint, names: list[str]) -> list[s
                     digest = leaf if isinstance(leaf, int) else fingerprint(leaf)
                     turns = (turn % len(names) for turn in range(at, at + len(names)))
                     tags = ((turn, _tag(f"{names[turn]}.{path}", digest)) for turn in turns)
-                    at, tag = next((pair for pair in tags if pair[1] in sealed and pair[1] not in found), (at, ""))
+                    at, tag = next((pair for pair in tags if pair[1] in stored_tags and pair[1] not in found), (at, ""))
                     found.add(tag)
                     strays += [] if tag else [f"optimizer_states[{number}]['state'][{index!r}].{path}"]
-    return strays if sealed - found else []
+    return strays if stored_tags - found else []

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_det.diagnose.trace.operations import ALLOCATIONS, BATCH, PENDING, RESULT, Operation, Trace, Value
 from lightning_det.diagnose.trace.sites import Site, Sites
 from lightning_det.fingerprint import fingerprint
-from lightning_det.resume import generators
+from lightning_det.objects import generators
 
 _COLLECTIVES = ("c10d::", "_c10d_functional::")
 _OVERWRITING = ("aten::copy_", "aten::fill_", "aten::zero_")

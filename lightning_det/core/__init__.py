@@ -1,0 +1,1 @@
+"""One run on one rank: its phase, the order of saving, restoring and recording, and the verdict. It knows no host."""

@@ -1,0 +1,60 @@
+"""This package's entry in a checkpoint. docs/formats.md describes it, and any change to it is a new format."""
+
+from typing import Any
+
+from lightning_det.fingerprint import FINGERPRINT_VERSION
+from lightning_det.ledger.codec import LEDGER_VERSION
+from lightning_det.ledger.reader import Place
+from lightning_det.ledger.store import Segment
+from lightning_det.objects.keys import KEY_VERSION
+
+ENTRY_KEY = "lightning_det"
+FORMATS = {"checkpoint": 2, "fingerprint": FINGERPRINT_VERSION, "keys": KEY_VERSION, "ledger": LEDGER_VERSION}
+_KEYS = ("formats", "writer", "seed", "world_size", "inexact", "ledger", "ranks")
+
+Entry = dict[str, Any]
+
+
+def entry_in(checkpoint: dict[str, Any], path: Any) -> Entry | None:
+    """In the latest format."""
+    entry = checkpoint.get(ENTRY_KEY)
+    if entry is None:
+        return None
+    for name, version in entry.get("formats", {}).items():
+        if version > FORMATS.get(name, 0):
+            raise RuntimeError(
+                f"The checkpoint {path} has {name} format {version}, and this lightning-det reads only up to "
+                f"{FORMATS.get(name, 0)}. Upgrade lightning-det to resume from it."
+            )
+    lacking = [key for key in _KEYS if key not in entry] or ["the state of any rank"] * (not any(entry["ranks"]))
+    if lacking:
+        raise RuntimeError(
+            f"The checkpoint {path} is damaged: its {ENTRY_KEY!r} entry lacks {lacking[0]}. Resume from another "
+            "checkpoint, or delete that entry to resume from this one inexactly."
+        )
+    return _from_format_1(entry) if entry["formats"].get("checkpoint") == 1 else entry
+
+
+def _from_format_1(entry: Entry) -> Entry:
+    def snapshot(old: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in old.items() if name != "seal"}
+        return {"rewind": {}, "digests": old["seal"], "validated": old["position"]["validated"]} | kept
+
+    ranks = [
+        own and own | {key: own[key] and snapshot(own[key]) for key in ("now", "extended")} for own in entry["ranks"]
+    ]
+    return entry | {"formats": entry["formats"] | {"checkpoint": 2}, "ranks": ranks}
+
+
+def segment_of(entry: Entry) -> Segment | None:
+    ledger = entry["ledger"]
+    return Segment(ledger["run"], ledger["segment"]) if ledger else None
+
+
+def rank_in(entry: Entry, rank: int) -> dict[str, Any] | None:
+    return entry["ranks"][rank] if rank < len(entry["ranks"]) else None
+
+
+def place_of(entry: Entry, rank: int) -> Place | None:
+    segment, own = segment_of(entry), rank_in(entry, rank)
+    return Place(segment, rank, entry["ledger"]["batch"], own["part"]) if segment and own and own["part"] else None

@@ -1,0 +1,162 @@
+"""One rank's ledger in a running fit: it writes each step, compares it, and agrees with the other ranks."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from lightning_det.core.messages import Messages
+from lightning_det.core.replicas import Replicas
+from lightning_det.core.verdict import Verdict, earliest_of_each_sort
+from lightning_det.data.confirmation import Confirmation
+from lightning_det.ledger.finding import Finding
+from lightning_det.ledger.reader import Place, UnreadableError, find_reference
+from lightning_det.ledger.record import END, When
+from lightning_det.ledger.recorder import Sample, record_of
+from lightning_det.ledger.replay import Replay
+from lightning_det.ledger.report import DivergenceError
+from lightning_det.ledger.store import Segment, Store
+from lightning_det.ledger.writer import Writer
+from lightning_det.ranks.group import Ranks
+
+# A kill may lose this many steps or this much time, whichever is more. Only past both is a GPU waited for.
+_STEPS_IN_FLIGHT = 7
+_SECONDS_IN_FLIGHT = 0.9
+
+
+class Ledger:
+    def __init__(
+        self, store: Store, ranks: Ranks, verdict: Verdict, replicas: Replicas, messages: Messages, every_n_steps: int
+    ) -> None:
+        self.store, self.verdict = store, verdict
+        self._ranks, self._replicas, self._messages, self._every_n_steps = ranks, replicas, messages, every_n_steps
+        self.segment = ranks.broadcast(Segment.first())
+        self._writer: Writer | None = None
+        self._replay = Replay(ranks.rank)
+        self._in_flight: deque[tuple[When, Sample, float]] = deque()
+        self._findings: list[Finding] = []
+
+    def open(self, batch: int, seed: int, environment: dict[str, Any], parent: Segment | None = None) -> None:
+        if parent:
+            self.segment = self._ranks.broadcast(parent.continued_from(batch))
+        header = {"seed": seed, "environment": environment, "every_n_steps": self._every_n_steps}
+        self._writer = Writer(self.store, self.segment, self._ranks.rank, header, self._warn)
+        self._writer.start_part(batch)
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    def _warn(self, text: str) -> None:
+        self._messages.warn(text, any_rank=True)
+
+    def start_replay(
+        self, place: Place | None, environment: dict[str, Any], unverifiable: str | None, checkpoint: Any = None
+    ) -> None:
+        reference = None
+        if place and not unverifiable:
+            try:
+                reference = find_reference(self.store.holding(place.segment, checkpoint), place, environment)
+            except UnreadableError as error:
+                unverifiable = f"{error}. The state was restored, but the steps after it cannot be compared"
+        self._replay = Replay(self._ranks.rank, reference, unverifiable)
+        self.verdict.is_resume = True
+
+    @property
+    def has_reference(self) -> bool:
+        return self._replay.progress.recorded
+
+    def note_data(self, confirmation: Confirmation, when: When, checkpoint: Any) -> None:
+        """Recorded steps are the better judge: a loader that restores its own position differs too, and is right."""
+        progress = self._replay.progress
+        if not confirmation.differing:
+            progress.data_compared = confirmation.compared
+        elif confirmation.excuse:
+            progress.excuse = confirmation.excuse
+            progress.unverifiable = progress.unverifiable or (None if self.has_reference else confirmation.excuse)
+        elif not self.has_reference:
+            differing = {"batch": confirmation.differing}
+            self.add_finding(Finding("restore", when, (self._ranks.rank,), differing, checkpoint=str(checkpoint)))
+
+    def wants(self, batch: int) -> bool:
+        replay = self._replay
+        return batch % self._every_n_steps == 0 or (not replay.progress.ended and batch % replay.every_n_steps == 0)
+
+    def add(self, when: When, sample: Sample) -> None:
+        self._in_flight.append((when, sample, time.monotonic()))
+
+    def add_finding(self, finding: Finding) -> None:
+        self._findings.append(finding)
+
+    def note_parameters(self, when: When, digests: Any) -> None:
+        self._replicas.note(when, digests)
+
+    def poll(self) -> None:
+        """Takes in the steps whose digests have arrived. A single rank has nobody to wait for, and acts at once."""
+        was_comparing, flight = not self._replay.progress.ended, self._in_flight
+        while flight and (
+            flight[0][1].ready()
+            or (len(flight) > _STEPS_IN_FLIGHT and time.monotonic() - flight[0][2] > _SECONDS_IN_FLIGHT)
+        ):
+            self._take_in()
+        if was_comparing and self._ranks.size == 1:
+            self._settle([self._replay.progress], self._findings, final=False)
+
+    def _take_in(self) -> None:
+        when, sample, _ = self._in_flight.popleft()
+        digests = sample.digests()
+        record = record_of(when, digests)
+        if finding := self._replay.compare(record):
+            self._findings.append(finding)
+        if "param" in digests and when.moment != END:  # rank 0 alone may load the best weights at the end
+            self._replicas.note(when, digests["param"])
+        if self._writer:
+            self._writer.append(record)
+
+    def agree(self, *, final: bool = False) -> None:
+        """Called on all ranks at the same step. Raises on all of them, or on none."""
+        while self._in_flight:
+            self._take_in()
+        everyones = self._ranks.exchange((self._replay.progress, self._findings, self._replicas.summary()))
+        findings = [finding for _, found, _ in everyones for finding in found]
+        findings += filter(None, [self._replicas.check([summary for _, _, summary in everyones])])
+        self._settle([progress for progress, _, _ in everyones], findings, final=final)
+
+    def _settle(self, everyones: list[Any], findings: list[Finding], *, final: bool) -> None:
+        self._findings = []
+        verdict = self.verdict
+        if findings and (excuse := next(filter(None, (progress.excuse for progress in everyones)), None)):
+            verdict.excuse(excuse)
+        for finding in earliest_of_each_sort(findings):
+            verdict.judge(finding)
+            if finding.changes_training or verdict.raised:
+                self._replay.stop(finding.when.batch)
+                everyones = self._ranks.exchange(self._replay.progress)
+                if self._writer:
+                    self._writer.mark_diverged(finding.when.batch if verdict.raised else None)
+            if verdict.raised:
+                break
+        self._replay.forget_batches()
+        verdict.update(everyones, final=final)
+        if verdict.raised:
+            raise verdict.raised
+
+    def part_from(self, batch: int) -> str | None:
+        return self._writer.start_part(batch) if self._writer else None
+
+    def close(self) -> None:
+        """Also reached after an exception, when the other ranks cannot be asked and the device may be broken."""
+        while self._in_flight and not self.verdict.raised and _has_arrived(self._in_flight[0][1]):
+            self._take_in()
+        if self._ranks.size == 1 and not self.verdict.raised:
+            with suppress(DivergenceError):
+                self._settle([self._replay.progress], self._findings, final=True)
+        if self._writer:
+            self._writer.close()
+
+
+def _has_arrived(sample: Sample) -> bool:
+    try:
+        return sample.ready()
+    except RuntimeError:
+        return False

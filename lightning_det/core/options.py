@@ -1,0 +1,54 @@
+"""The arguments of `Deterministic`, checked at construction."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import Literal, ParamSpec, get_args
+
+import fsspec
+
+Policy = Literal["auto", "raise", "warn"]
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class Options:
+    on_divergence: Policy
+    ledger_dir: str | os.PathLike[str] | None
+    every_n_steps: int
+    per_rank_streams: bool
+    warn_only: bool
+    fill_uninitialized_memory: bool
+    kernels: bool
+    portable_dropout: bool
+    steps_after_stop: int = 2
+
+    def __post_init__(self) -> None:
+        if self.on_divergence not in get_args(Policy):
+            raise ValueError(f"on_divergence must be 'auto', 'raise' or 'warn', not {self.on_divergence!r}.")
+        if not isinstance(self.ledger_dir, str | os.PathLike | None) or self.ledger_dir == "":
+            raise ValueError(f"ledger_dir must be a path, an fsspec URL or None, not {self.ledger_dir!r}.")
+        if self.ledger_dir is not None:
+            fsspec.get_filesystem_class(fsspec.utils.get_protocol(os.fspath(self.ledger_dir)))
+        if type(self.every_n_steps) is not int or self.every_n_steps < 1:
+            raise ValueError(f"every_n_steps must be an integer of 1 or more, not {self.every_n_steps!r}.")
+        if type(self.steps_after_stop) is not int or self.steps_after_stop < 0:
+            raise ValueError(f"steps_after_stop must be an integer of 0 or more, not {self.steps_after_stop!r}.")
+        for switch in (option.name for option in fields(self) if option.type is bool):
+            if not isinstance(getattr(self, switch), bool):
+                raise ValueError(f"{switch} must be True or False, not {getattr(self, switch)!r}.")
+
+
+def naming_valid_arguments(constructor: Callable[P, None]) -> Callable[P, None]:
+    """Python's own error names only the unknown argument. A `**kwargs` would hide the signature from LightningCLI."""
+
+    @wraps(constructor)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        valid = [option.name for option in fields(Options)]
+        if unknown := [name for name in kwargs if name not in valid]:
+            advice = " To set the seed, call seed_everything(...) before you build the model." * ("seed" in unknown)
+            raise TypeError(f"Deterministic has no argument {unknown[0]!r}. It takes {', '.join(valid)}.{advice}")
+        constructor(*args, **kwargs)
+
+    return checked

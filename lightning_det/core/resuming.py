@@ -1,0 +1,119 @@
+"""A resume, from top to bottom: `load`, `go_to_position`, `restore`. The host's own restoring lies between them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_det.core.entry import Entry, place_of, rank_in, segment_of
+from lightning_det.core.host import Host, Loop
+from lightning_det.core.ledger import Ledger
+from lightning_det.core.seeding import Seeding
+from lightning_det.core.snapshots import Components, Snapshot
+from lightning_det.kernels import select_arithmetic
+from lightning_det.ledger.environment import ARITHMETIC, changes
+from lightning_det.ledger.finding import Finding
+from lightning_det.ledger.record import STEP
+from lightning_det.ledger.recorder import Recorder
+from lightning_det.ledger.state_digests import differences_from_stored
+from lightning_det.ranks.group import Ranks
+from lightning_det.state.extra_tensors import ExtraTensors
+
+
+@dataclass
+class Loaded:
+    """A checkpoint's entry between its loading and its restoring."""
+
+    path: Any
+    entry: Entry
+    own: dict[str, Any]
+    is_own: bool  # or this rank stands in with another's state
+    snapshot: Snapshot
+
+
+@dataclass
+class Resuming:
+    host: Host
+    loop: Loop
+    ranks: Ranks
+    seeding: Seeding
+    recorder: Recorder
+    ledger: Ledger
+    components: Components
+    extra_tensors: ExtraTensors
+    split_generators: Callable[[], None]
+    loaded: Loaded | None = field(default=None, init=False)
+
+    def load(self, entry: Entry, path: Any) -> Loaded:
+        """Adopts what the host's set-up depends on."""
+        own = rank_in(entry, self.ranks.rank) if entry["world_size"] == self.ranks.size else None
+        self.seeding.adopt(entry, own)
+        state = own or _stand_in(next(filter(None, entry["ranks"])))
+        select_arithmetic(state["environment"][ARITHMETIC])
+        self.loaded = Loaded(path, entry, state, own is not None, state["now"])
+        return self.loaded
+
+    def go_to_position(self) -> None:
+        """A run that was stopped and now has steps left goes on from before its closing hooks."""
+        loaded = self.loaded
+        assert loaded
+        for snapshot in filter(None, (loaded.own["extended"], loaded.own["now"])):
+            loaded.snapshot = snapshot
+            if self.loop.go_to(snapshot["position"]):
+                break
+
+    def restore(self) -> None:
+        """Called on all ranks, right before the interrupted part goes on."""
+        loaded = self.loaded
+        assert loaded
+        saved, other_models = loaded.snapshot, self.host.other_models()
+        if loaded.entry["world_size"] != self.ranks.size:
+            saved = self.loop.rescale(saved, loaded.entry["world_size"] / self.ranks.size)
+        self.components.restore(saved)
+        self.extra_tensors.load_state_dict(saved["tensors"])
+        if not (loaded.is_own and loaded.own["environment"]["per_rank_streams"]):
+            self.split_generators()
+        self._start_verifying(loaded, self._differences(loaded, other_models))
+        self.loaded = None
+        self.ledger.agree()
+
+    def _differences(self, loaded: Loaded, other_models: dict[str, int]) -> dict[str, tuple[str, ...]]:
+        if loaded.entry["world_size"] != self.ranks.size:
+            return {"environment": ("world size",)}
+        if not loaded.is_own:
+            return {"state": (f"rank {self.ranks.rank}",)}
+        differing = differences_from_stored(loaded.snapshot["digests"], self.recorder.state().digests())
+        saved = loaded.own["callback_models"]  # a callback may come or go between the runs
+        models = tuple(name for name, digest in other_models.items() if saved.get(name, digest) != digest)
+        return differing | ({"callback": models} if models else {})
+
+    def _start_verifying(self, loaded: Loaded, differing: dict[str, tuple[str, ...]]) -> None:
+        entry, path, ledger, rank, batch = loaded.entry, loaded.path, self.ledger, self.ranks.rank, self.loop.batches
+        environment = self.host.environment()
+        found = self.ranks.exchange((changes(loaded.own["environment"], environment), loaded.snapshot.get("inexact")))
+        ledger.verdict.environment_changes = list(dict.fromkeys(change for each, _ in found for change in each))
+        flaw = entry["inexact"] or next(filter(None, (flaw for _, flaw in found)), None)
+        place, unverifiable = place_of(entry, rank), None
+        when = self.loop.when(batch, STEP)
+        when = when._replace(batch_idx=when.batch_idx + 1)
+        if flaw:
+            unverifiable = f"the checkpoint {path} is not exact: {flaw}. This run may differ from a whole one"
+        elif differing:
+            ledger.add_finding(finding := Finding("restore", when, (rank,), differing, checkpoint=str(path)))
+            place = None if finding.changes_training else place
+        elif entry["ledger"] and not place:
+            unverifiable = f"the run that saved {path} could not write its ledger, so no step can be compared"
+        ledger.start_replay(place, environment, unverifiable, path)
+        data = self.host.confirm_data(thorough=not ledger.has_reference)
+        if not (flaw or differing or ledger.verdict.environment_changes):
+            ledger.note_data(data, when, path)
+        ledger.open(batch, self.seeding.seeds.shared, environment, None if flaw else segment_of(entry))
+
+
+def _stand_in(other: dict[str, Any]) -> dict[str, Any]:
+    """For a rank that has no state of its own: another's, without the tensors that may be shards or not its own."""
+
+    def shareable(saved: Snapshot) -> Snapshot:
+        buffers = {place: tensor for place, tensor in saved["tensors"].items() if place[0] == "buffer"}
+        return saved | {"tensors": buffers, "gradients": saved["gradients"] | {"pending": {}}}
+
+    return other | {key: other[key] and shareable(other[key]) for key in ("now", "extended")}

@@ -1,0 +1,130 @@
+"""One run on one rank, as its host sees it. It builds the core's parts, and hands each what it needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from lightning_det.core.bookmarks import Bookmarks
+from lightning_det.core.entry import Entry
+from lightning_det.core.host import Host, Loop
+from lightning_det.core.ledger import Ledger
+from lightning_det.core.messages import Messages
+from lightning_det.core.options import Options
+from lightning_det.core.phases import Phase, Phases, Point
+from lightning_det.core.replicas import Replicas
+from lightning_det.core.resuming import Resuming
+from lightning_det.core.saving import Saving
+from lightning_det.core.seeding import Seeding
+from lightning_det.core.snapshots import Components
+from lightning_det.core.steps import Steps
+from lightning_det.core.verdict import Verdict
+from lightning_det.kernels import LATEST_ARITHMETIC, select_arithmetic
+from lightning_det.ledger.recorder import Recorder
+from lightning_det.ledger.store import Store
+from lightning_det.ledger.tensors import Tensors
+from lightning_det.objects.generators import Generators
+from lightning_det.ranks.group import Ranks
+from lightning_det.state.extra_tensors import ExtraTensors
+from lightning_det.state.generators import ModelGenerators
+from lightning_det.state.gradients import Gradients
+
+# The ranks compare notes once in this many batches, and at every checkpoint.
+_BATCHES_BETWEEN_AGREEMENTS = 32
+_FOREIGN = (
+    "was saved without lightning_det, so it has no generators or data position and this resume is not exact. "
+    "Resumes from later checkpoints will be"
+)
+
+
+class Run:
+    def __init__(
+        self,
+        options: Options,
+        *,
+        host: Host,
+        loop: Loop,
+        phases: Phases,
+        ranks: Ranks,
+        seeding: Seeding,
+        tensors: Tensors,
+        generators: ModelGenerators,
+        gradients: Gradients,
+        data_generators: Callable[[], Generators],
+        store: Store,
+        verdict: Verdict,
+        messages: Messages,
+    ) -> None:
+        self._options, self._host, self._loop, self._phases, self._ranks = options, host, loop, phases, ranks
+        self._seeding, self._generators, self._data_generators = seeding, generators, data_generators
+        self._messages = messages
+        self._has_begun_batches = False
+        self.components = components = Components(phases)
+        self.recorder = recorder = Recorder(tensors, generators.digests, messages.warn)
+        replicas = Replicas(ranks, host.replicated_parameters)
+        self.ledger = ledger = Ledger(store, ranks, verdict, replicas, messages, options.every_n_steps)
+        components.add("seeding", seeding)
+        self._extra_tensors = extra = ExtraTensors(tensors, seeding.seeds.device)
+        self.steps = Steps(loop, recorder, ledger, generators, gradients)
+        self.bookmarks = Bookmarks(phases, components, recorder, extra)
+        self.saving = Saving(host, loop, ranks, seeding, recorder, ledger, self.bookmarks, extra)
+        self.resuming = Resuming(
+            host, loop, ranks, seeding, recorder, ledger, components, extra, self._split_generators
+        )
+        select_arithmetic(LATEST_ARITHMETIC)
+
+    def note_model(self) -> None:
+        """Called once the model and its optimizers are as training will find them."""
+        self._extra_tensors.note_start(self.recorder.state())
+
+    def begin(self, foreign_checkpoint: Any = None) -> None:
+        """Starts a run that has no entry to resume from."""
+        if self._seeding.seems_unseeded:
+            self._messages.warn(
+                "there seems to be no seed, so this run will resume exactly, but a new one will not repeat it. "
+                "Call seed_everything(...) before you build the model."
+            )
+        self._split_generators()
+        self.ledger.open(self._loop.batches, self._seeding.seeds.shared, self._host.environment())
+        if foreign_checkpoint:
+            self.ledger.start_replay(None, {}, f"the checkpoint {foreign_checkpoint} {_FOREIGN}")
+            self.ledger.agree()
+
+    def _split_generators(self) -> None:
+        if self._options.per_rank_streams and self._ranks.size > 1:
+            self._seeding.note_split()
+            self._generators.split_by_rank(self._seeding.seeds.data_rank, self._data_generators())
+
+    def before_batch(self) -> bool:
+        """Tells whether the ranks have just compared notes."""
+        self._has_begun_batches = True
+        if due := self._ranks.size > 1 and self._loop.batches % _BATCHES_BETWEEN_AGREEMENTS == 0:
+            self.ledger.agree()
+        return due
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Each validation sees the same randomness, and draws nothing from training's."""
+        with self._generators.forked(self._seeding.validation_key(per_rank=self._options.per_rank_streams)):
+            yield
+
+    def entry(self, point: Point) -> Entry:
+        """This package's entry for a checkpoint that is saved at `point`."""
+        if not (loaded := self.resuming.loaded):
+            return self.saving.entry(point)
+        if self._phases.current is Phase.TRAIN_START:  # before the restore, so it stands where the loaded one did
+            return loaded.entry
+        flaw = "it was saved while an earlier checkpoint was still being restored"
+        return self.saving.entry(replace(point, flaw=flaw))
+
+    def finish(self) -> None:
+        """Called on all ranks after a run that raised nothing."""
+        if self._has_begun_batches:
+            self.steps.take_ending(self._host.other_models())
+        self.ledger.agree(final=True)
+        self.bookmarks.note_end()
+
+    def close(self) -> None:
+        self.ledger.close()
+        self._seeding.close()
+        select_arithmetic(LATEST_ARITHMETIC)

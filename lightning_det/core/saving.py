@@ -1,0 +1,86 @@
+"""A save, from top to bottom."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_det.core.bookmarks import Bookmarks
+from lightning_det.core.entry import FORMATS, Entry
+from lightning_det.core.host import Host, Loop
+from lightning_det.core.ledger import Ledger
+from lightning_det.core.phases import Phase, Point
+from lightning_det.core.seeding import Seeding
+from lightning_det.ledger.record import VALIDATION
+from lightning_det.ledger.recorder import Recorder
+from lightning_det.ledger.tensors import State
+from lightning_det.objects.plain import for_storing
+from lightning_det.ranks.group import Ranks, collect
+from lightning_det.state.extra_tensors import ExtraTensors, by_place
+
+
+@dataclass
+class Saving:
+    host: Host
+    loop: Loop
+    ranks: Ranks
+    seeding: Seeding
+    recorder: Recorder
+    ledger: Ledger
+    bookmarks: Bookmarks
+    extra_tensors: ExtraTensors
+    writer: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.writer = self.ranks.broadcast(secrets.token_hex(8))
+
+    def entry(self, point: Point) -> Entry:
+        """Called on all ranks, unless the host is cut off."""
+        host, ledger, has_ended = self.host, self.ledger, self.bookmarks.run_has_ended
+        point = Point(Phase.TRAIN_END) if has_ended else point
+        next_batch = self.loop.batches - (point.phase is Phase.BATCH_START and self.loop.batch_begun)
+        state = self.recorder.state().digests()
+
+        # A run that has diverged raises here, before it can leave a checkpoint.
+        if not host.is_cut_off:
+            if not has_ended:
+                ledger.note_parameters(self.loop.when(next_batch - 1, VALIDATION), state.get("param", ((), [])))
+            ledger.agree()
+
+        tensors = self.extra_tensors.copy(self.extra_tensors.non_persistent(state) + self._ranks_own_places(state))
+        own = {
+            "seed": self.seeding.seeds.own,
+            "environment": host.environment(),
+            "callback_models": host.other_models(),
+            "part": ledger.part_from(next_batch),
+            "now": self.bookmarks.now(point, state, tensors),
+            "extended": self.bookmarks.extended(point, state, tensors),
+        }
+        segment, is_recorded = ledger.segment, ledger.is_open and not self.bookmarks.was_edited(state)
+        after_exception = "it was saved inside a half-done step, after an exception" if host.is_cut_off else None
+        return {
+            "formats": FORMATS | {"keys": self.seeding.seeds.version},
+            "writer": self.writer,
+            "seed": self.seeding.seeds.shared,
+            "world_size": self.ranks.size,
+            "inexact": after_exception or point.flaw or host.flaw,
+            "ledger": {"run": segment.run, "segment": segment.name, "batch": next_batch} if is_recorded else None,
+            "ranks": self._of_all_ranks(for_storing(own)),
+        }
+
+    def _ranks_own_places(self, state: State) -> list[tuple[str, str]]:
+        """The tensors whose values on this rank the host's checkpoint lacks."""
+        if self.host.is_cut_off or self.ranks.size == 1:
+            return []
+        kinds = self.host.saved_once()
+        compared = {place: digest for place, digest in by_place(state).items() if place[0] in kinds}
+        everyones = self.ranks.exchange(compared)
+        # The host saves rank 0's values, but a sharded checkpoint takes those of any rank.
+        others = everyones if self.host.is_sharded else everyones[:1]
+        return [place for place in compared if any(other.get(place) != compared[place] for other in others)]
+
+    def _of_all_ranks(self, own: dict[str, Any]) -> list[dict[str, Any] | None]:
+        ranks = self.ranks
+        if self.host.is_cut_off:
+            return [own if rank == ranks.rank else None for rank in range(ranks.size)]
+        large = any(part["tensors"] or part["gradients"]["pending"] for part in (own["now"], own["extended"]) if part)
+        return collect(ranks, own) if any(ranks.exchange(large)) else list(ranks.exchange(own))

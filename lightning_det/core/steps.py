@@ -1,0 +1,74 @@
+"""Leads each training step and validation from the recorder into the ledger."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lightning_det.core.host import Loop
+from lightning_det.core.ledger import Ledger
+from lightning_det.ledger.record import END, STEP, VALIDATION, When
+from lightning_det.ledger.recorder import Recorder
+from lightning_det.ledger.tensors import parameters_of
+from lightning_det.state.generators import ModelGenerators
+from lightning_det.state.gradients import Gradients
+
+
+class Steps:
+    """The methods stand in the order of their calls."""
+
+    def __init__(
+        self, loop: Loop, recorder: Recorder, ledger: Ledger, generators: ModelGenerators, gradients: Gradients
+    ) -> None:
+        self._loop, self._recorder, self._ledger = loop, recorder, ledger
+        self._generators, self._gradients = generators, gradients
+        self._recording: When | None = None
+
+    def begin(self) -> None:
+        self._generators.renew_rnn_dropout()
+        batch = self._loop.batches - 1
+        if self._ledger.wants(batch):
+            self._recording = self._loop.when(batch, STEP)
+            self._recorder.begin_step()
+
+    def take_batch(self, batch: Any) -> None:
+        if self._recording:
+            self._recorder.take_batch(batch)
+
+    def take_loss(self, loss: torch.Tensor) -> None:
+        if self._recording:
+            self._recorder.take_loss(loss)
+
+    def take_gradients(self, optimizer: Any) -> None:
+        if self._recording:
+            self._recorder.take_gradients(parameters_of(optimizer))
+
+    def take_output(self, loss: Any, *, is_new_loss: bool, ran_backward: bool) -> None:
+        """Takes what the step has not shown by now. `is_new_loss` says that no backward pass began at this loss."""
+        if not self._recording:
+            return
+        recorder = self._recorder
+        recorder.take_inputs()
+        if (is_new_loss or not recorder.has_taken("loss")) and isinstance(loss, torch.Tensor):
+            recorder.take_loss(loss)
+        if ran_backward and not recorder.has_taken("grad"):
+            recorder.take_gradients(self._gradients.unspent())
+
+    def end(self) -> None:
+        self._generators.renew_rnn_dropout()
+        if when := self._recording:
+            self._recording = None
+            self._ledger.add(when, self._recorder.end_step())
+        self._ledger.poll()
+
+    def take_validation(self, metrics: Mapping[str, torch.Tensor], batches: int) -> None:
+        if metrics:
+            self._ledger.add(self._loop.when(self._loop.batches - 1, VALIDATION), self._recorder.metrics(metrics))
+        self._ledger.poll()
+
+    def take_epoch_end(self) -> None:
+        self._ledger.poll()
+
+    def take_ending(self, other_models: dict[str, int]) -> None:
+        """The closing hooks may change the weights, and no step follows that would show it."""
+        self._ledger.add(self._loop.when(self._loop.batches - 1, END), self._recorder.ending(other_models))

@@ -1,0 +1,93 @@
+"""Turns what the ranks found into one report, and into the same error or warning on each."""
+
+from dataclasses import replace
+
+from lightning_det.core.messages import Messages
+from lightning_det.core.options import Policy
+from lightning_det.ledger.finding import Finding
+from lightning_det.ledger.replay import Progress
+from lightning_det.ledger.report import DivergenceError, Report
+
+
+class Verdict:
+    def __init__(self, report: Report, policy: Policy, messages: Messages) -> None:
+        self.report, self._policy, self._messages = report, policy, messages
+        self.environment_changes: list[str] = []
+        self.lenient = False
+        self.is_resume = False
+        self.raised: DivergenceError | None = None
+        self._announced = False
+        self._warned: set[tuple[bool, bool]] = set()
+
+    def note_limit(self, cause: str, way_out: str) -> None:
+        """Differences are to be expected in such a run, so they only warn."""
+        self.excuse(f"this run cannot be resumed exactly: {cause}. {way_out.removesuffix('.')}")
+
+    def excuse(self, text: str) -> None:
+        self.lenient = True
+        self._messages.warn(f"{text}.")
+
+    def stops_at(self, finding: Finding) -> bool:
+        if self._policy != "auto":
+            return self._policy == "raise"
+        excused = self.environment_changes or self.lenient or finding.check == "replica"
+        return finding.changes_training and not excused
+
+    def judge(self, finding: Finding) -> None:
+        """Warns once of each sort of difference. One that stops the run is kept in `raised`."""
+        stops = self.stops_at(finding)
+        error = finding.error([] if finding.check == "replica" else self.environment_changes, stops=stops)
+        if self.report.divergence is None:
+            self.report.divergence, self.report.status = error, "diverged"
+            self.report.reason = str(error).partition("\n")[0].removesuffix(".")
+        sort = (finding.check == "replica", finding.changes_training)
+        if stops:
+            self.raised = error
+        elif sort not in self._warned:
+            self._warned.add(sort)
+            self._messages.warn(str(error))
+
+    def update(self, everyones: list[Progress], *, final: bool) -> None:
+        if not self.is_resume:
+            return
+        report, slowest = self.report, min(everyones, key=lambda progress: progress.matched)
+        report.verified_steps = slowest.matched
+        final = final or all(progress.ended for progress in everyones)
+        if report.divergence is None:
+            self._describe(slowest, everyones, final)
+        if final and not self._announced:
+            self._announced = True
+            self._messages.inform(f"resume {report.status}: {report.reason}.")
+
+    def _describe(self, slowest: Progress, everyones: list[Progress], final: bool) -> None:
+        report = self.report
+        restored = "the state matches the checkpoint's fingerprints"
+        restored += f", and so do {slowest.data_compared}" if slowest.data_compared else ""
+        if problem := next(filter(None, (progress.unverifiable for progress in everyones)), None):
+            report.status, report.reason = "unverifiable", problem
+            self._messages.warn(f"{problem}.")
+        elif slowest.matched and slowest.steps:
+            first, last = slowest.steps
+            count = f"{slowest.matched} replayed step{'s' * (slowest.matched > 1)}"
+            where = f"step {first}" if first == last else f"steps {first}-{last}"
+            ranks = f" on all {len(everyones)} ranks" if len(everyones) > 1 else ""
+            report.status, report.reason = "verified", f"{count} matched the ledger bit for bit{ranks} ({where})"
+            report.reason += f"; {slowest.other_length}" if slowest.other_length else ""
+        elif not all(progress.recorded for progress in everyones):
+            report.status = "restored"
+            report.reason = f"{restored}; no later step was recorded, so there was nothing to compare"
+        else:
+            report.status = "restored"
+            report.reason = f"{restored}; no recorded step {'was' if final else 'has yet been'} replayed"
+        if self.environment_changes:
+            report.reason += f"; the environment has changed: {'; '.join(self.environment_changes)}"
+
+
+def earliest_of_each_sort(findings: list[Finding]) -> list[Finding]:
+    """In the order of their steps. Ranks that found the very same thing are named together."""
+    merged: dict[tuple[str, bool], Finding] = {}
+    for finding in sorted(findings, key=lambda finding: (finding.earliness, finding.check == "replica")):
+        first = merged.setdefault(sort := (finding.check, finding.changes_training), finding)
+        if first is not finding and first.earliness == finding.earliness:
+            merged[sort] = replace(first, ranks=first.ranks + finding.ranks)
+    return list(merged.values())

@@ -1,0 +1,172 @@
+"""Copies values into plain data, which loads with `weights_only=True` and without this package, and back."""
+
+import copy
+import random
+from collections import OrderedDict, defaultdict, deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_det.fingerprint import fingerprint
+from lightning_det.objects.generators import GENERATOR_TYPES, get_state, set_state
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+_DEEPEST = 32
+
+
+class NotPlainError(Exception):
+    """The value holds something that has no plain form, or is larger than allowed."""
+
+
+def pack(value: Any, limit: float = float("inf")) -> Any:
+    """A copy of at most `limit` bytes. Lists, dicts and scalars stay as they are; all else is a tagged tuple."""
+    return _Packer(limit).pack(value, 0)
+
+
+class _Packer:
+    def __init__(self, limit: float) -> None:
+        self._left = limit
+
+    def _spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise NotPlainError("it is too large")
+
+    def _items(self, items: Any, depth: int) -> list[Any]:
+        self._spend(8 * len(items))
+        if _SCALARS.issuperset(map(type, items)):
+            return list(items)
+        return [self.pack(item, depth + 1) for item in items]
+
+    def pack(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in _SCALARS:
+            return value
+        if depth > _DEEPEST:
+            raise NotPlainError("it is nested too deeply")
+        if kind is list:
+            return self._items(value, depth)
+        if kind in (dict, OrderedDict):
+            return dict(zip(map(_as_key, self._items(value, depth)), self._items(value.values(), depth), strict=True))
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return "defaultdict", value.default_factory.__name__, self.pack(dict(value), depth)
+        if kind in _SEQUENCES.values():
+            return kind.__name__, self._items(value, depth)
+        if kind is deque:
+            return "deque", self._items(value, depth), value.maxlen
+        if kind is bytes:
+            self._spend(len(value))
+            return "bytes", value.hex()
+        if isinstance(value, Path):
+            return "path", str(value)
+        if kind is torch.Tensor:
+            self._spend(value.numel() * value.element_size() + 256)
+            return "tensor", value.detach().clone(), value.device.type != "cpu"
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+            self._spend(value.nbytes)
+            raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            return "array", raw, value.dtype.str, list(value.shape) if kind is np.ndarray else None
+        if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
+            return "generator", _generator_kind(value), self.pack(get_state(value), depth)
+        raise NotPlainError(f"it holds a {kind.__name__}")
+
+
+def _as_key(packed: Any) -> Any:
+    if isinstance(packed, tuple) and packed[0] == "tuple":
+        return "tuple", tuple(map(_as_key, packed[1]))
+    if type(packed) not in _SCALARS:
+        raise NotPlainError("it has a key that is no scalar or tuple")
+    return packed
+
+
+def _generator_kind(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return "torch" if generator.device.type == "cpu" else "accelerator"
+    return next(kind.__name__ for kind in GENERATOR_TYPES if isinstance(generator, kind))
+
+
+def _new_generator(kind: str, state: Any, device: torch.device) -> Any:
+    generator: Any
+    if kind in ("torch", "accelerator"):
+        generator = torch.Generator("cpu" if kind == "torch" else device)
+    elif kind == "Random":
+        generator = random.Random()
+    else:
+        algorithms: dict[str, Any] = {
+            algorithm.__name__: algorithm for algorithm in np.random.BitGenerator.__subclasses__()
+        }
+        bits = algorithms[state["bit_generator"]]()
+        generator = {"Generator": np.random.Generator(bits), "RandomState": np.random.RandomState(bits)}.get(kind, bits)
+    set_state(generator, state)
+    return generator
+
+
+def unpack(packed: Any, device: torch.device) -> Any:
+    """The value that was packed. Tensors that were on an accelerator go to `device`."""
+    if isinstance(packed, list):
+        return [item if type(item) in _SCALARS else unpack(item, device) for item in packed]
+    if isinstance(packed, dict):
+        return {unpack(key, device): unpack(item, device) for key, item in packed.items()}
+    if not isinstance(packed, tuple):
+        return packed
+    match packed:
+        case "tensor", tensor, on_accelerator:
+            return tensor.to(device if on_accelerator else "cpu", copy=True)
+        case "number", digits, dtype, on_accelerator:
+            raw = torch.tensor(list(bytes.fromhex(digits)), dtype=torch.uint8)
+            return raw.view(getattr(torch, dtype))[0].to(device if on_accelerator else "cpu", copy=True)
+        case "array", raw, dtype, shape:
+            array = np.frombuffer(raw.numpy().tobytes(), np.dtype(dtype)).copy()
+            return array[0] if shape is None else array.reshape(shape)
+        case "generator", kind, state:
+            return _new_generator(kind, unpack(state, device), device)
+        case "defaultdict", factory, items:
+            return defaultdict(_FACTORIES[factory], unpack(items, device))
+        case "deque", items, longest:
+            return deque(unpack(items, device), longest)
+        case "bytes", digits:
+            return bytes.fromhex(digits)
+        case "path", text:
+            return Path(text)
+        case "unpacked", value:
+            return value
+    return _SEQUENCES[packed[0]](unpack(list(packed[1]), device))
+
+
+def pack_users_state(state: Any) -> Any:
+    """For a `state_dict`: what has no plain form goes in as it is, as Lightning itself would store it."""
+    try:
+        return pack(state)
+    except NotPlainError:
+        return "unpacked", copy.deepcopy(state)
+
+
+def for_storing(packed: Any) -> Any:
+    """Packing leaves tensors on their device, so that it never waits for one. This fetches them, and saves room."""
+    generators: dict[int, Any] = {}
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.cpu()
+        if type(value) is dict:
+            return {key: stored(item) for key, item in value.items()}
+        if type(value) not in (list, tuple) or _SCALARS.issuperset(map(type, value)):
+            return value
+        match value:
+            case tuple(("tensor", torch.Tensor() as tensor, bool(on_accelerator))) if _is_number(tensor):
+                digits = bytes(tensor.cpu().reshape(1).view(torch.uint8).tolist()).hex()
+                return "number", digits, str(tensor.dtype).removeprefix("torch."), on_accelerator
+            case tuple(("generator", str(), _)):  # one object is stored once, however often it appears
+                return generators.setdefault(fingerprint(value), value)
+        return type(value)(map(stored, value))
+
+    return stored(packed)
+
+
+def _is_number(tensor: torch.Tensor) -> bool:
+    """A stored tensor takes 300 bytes however small it is, and each logged value is several."""
+    return tensor.ndim == 0 and tensor.layout == torch.strided and not tensor.is_quantized

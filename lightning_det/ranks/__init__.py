@@ -1,0 +1,1 @@
+"""A group of ranks, messages between them, and sums in a fixed order."""

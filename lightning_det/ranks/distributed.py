@@ -1,0 +1,40 @@
+"""The ranks of `torch.distributed`'s default group."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_held_barrier: list[Any] = []
+
+
+class DistributedRanks:
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size, self._device = dist.get_rank(), dist.get_world_size(), device
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        dist.broadcast_object_list(values := [value], source)
+        return values[0]
+
+    def exchange(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        _take_tensors_from_gloo()
+        return values
+
+    def total(self, numbers: list[int]) -> list[int]:
+        dist.all_reduce(totals := torch.tensor(numbers, device=self._device))
+        return totals.tolist()
+
+
+def _take_tensors_from_gloo() -> None:
+    """Gloo's threads free a collective's tensors after it has returned, and abort the process if Python is exiting.
+
+    An exchange is the last thing that a fit does. A barrier owns all collectives that those threads still have, so they
+    free nothing for as long as it is held.
+    """
+    if dist.get_backend() == "gloo":
+        _held_barrier[:] = [barrier := dist.barrier(async_op=True)]
+        barrier.wait()

@@ -1,0 +1,43 @@
+"""All that a run asks of its other ranks."""
+
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    """Each method is a collective: all ranks call it at the same place."""
+
+    rank: int
+    size: int
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value of rank `source`."""
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value."""
+
+    def total(self, numbers: list[int]) -> list[int]:
+        """Sums over the ranks, cheaply enough for every step."""
+
+
+class SingleProcess:
+    rank, size = 0, 1
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        return value
+
+    def exchange(self, value: T) -> list[T]:
+        return [value]
+
+    def total(self, numbers: list[int]) -> list[int]:
+        return numbers
+
+
+def collect(ranks: Ranks, value: T) -> list[T | None]:
+    """Every rank's value, on rank 0. One travels at a time, so that no device has to hold them all."""
+    values: list[T | None] = [value]
+    for source in range(1, ranks.size):
+        received = ranks.broadcast(value if source == ranks.rank else None, source)
+        values.append(received if ranks.rank == 0 else None)
+    return values

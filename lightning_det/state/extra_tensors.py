@@ -1,0 +1,85 @@
+"""Tensors that Lightning's checkpoint does not give back: non-persistent buffers, and a rank's own values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lightning_det.ledger.recorder import Sample
+from lightning_det.ledger.tensors import State, Tensors, parameters_of
+from lightning_det.objects.in_place import is_dense
+from lightning_det.state.gradients import local
+
+# Constants such as masks are built again by the module. Small ones are saved anyway, in case they were drawn.
+_UNCHANGED_BUFFER_BYTES = 4096
+
+Extra = dict[tuple[str, str], torch.Tensor]
+
+
+def by_place(state: State) -> dict[tuple[str, str], Any]:
+    return {(kind, name): value for kind, named in state.items() for name, value in zip(*named, strict=True)}
+
+
+class ExtraTensors:
+    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+        self._tensors, self._device = tensors, device
+        self._at_start = Sample()
+
+    def note_start(self, state: Sample) -> None:
+        self._at_start = state
+
+    def live(self) -> dict[tuple[str, str], torch.Tensor]:
+        state = by_place(self._tensors.state())
+        return {place: value for place, value in state.items() if isinstance(value, torch.Tensor)}
+
+    def non_persistent(self, digests: State) -> list[tuple[str, str]]:
+        unchanged = {place for place, _ in by_place(digests).items() & by_place(self._at_start.digests()).items()}
+        live, room, chosen = self.live(), _UNCHANGED_BUFFER_BYTES, []
+        for prefix, module in self._tensors.modules().items():
+            for place in (("buffer", prefix + name) for name in sorted(module._non_persistent_buffers_set)):
+                if place in unchanged and (size := live[place].numel() * live[place].element_size() + 256) <= room:
+                    room -= size
+                    chosen.append(place)
+                elif place in live and place not in unchanged:
+                    chosen.append(place)
+        return chosen
+
+    def copy(self, places: Iterable[tuple[str, str]], *, waiting: bool = True) -> Extra:
+        live = self.live()
+        return {
+            place: local(live[place]).to("cpu", copy=True, non_blocking=not waiting)
+            for place in places
+            if place in live
+        }
+
+    def copy_within(self, room: int) -> Extra:
+        """All buffers and then all parameters, as far as they fit. It does not wait for the device."""
+        places: list[tuple[str, str]] = []
+        live = self.live() if room else {}
+        for kind in ("buffer", "param"):
+            sizes = {place: item.numel() * item.element_size() for place, item in live.items() if place[0] == kind}
+            if (room := room - sum(sizes.values())) >= 0:
+                places += sizes
+        return self.copy(places, waiting=False)
+
+    def load_state_dict(self, saved: Extra) -> None:
+        live, modules, device = self.live(), self._tensors.modules(), self._device
+        for (kind, name), value in saved.items():
+            target = local(live[kind, name]) if (kind, name) in live else None
+            prefix, attribute = name[: name.rfind(".") + 1], name[name.rfind(".") + 1 :]
+            if target is not None and (target.shape, target.dtype) == (value.shape, value.dtype) and is_dense(target):
+                target.copy_(value)
+            elif kind == "buffer" and prefix in modules:
+                if attribute not in modules[prefix]._buffers:
+                    modules[prefix]._non_persistent_buffers_set.add(attribute)
+                modules[prefix]._buffers[attribute] = value.to(device if target is None else target.device, copy=True)
+
+
+def undo_optimizer_casts(optimizers: list[Any], stored: list[dict[str, Any]]) -> None:
+    """Loading casts an optimizer's state to its parameter's dtype, which rounds float32 state beside bf16 weights."""
+    for optimizer, states in zip(optimizers, stored, strict=False):
+        for number, parameter in enumerate(parameters_of(optimizer)):
+            live = optimizer.state.get(parameter) or {}
+            for key, value in (states.get("state", {}).get(number) or {}).items():
+                if type(value) is type(live.get(key)) is torch.Tensor and value.dtype != live[key].dtype:
+                    live[key] = value.to(live[key].device, copy=True)

@@ -1,0 +1,107 @@
+"""Model-side randomness: the global generators, and those held by the module, the data module and the callbacks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from lightning_det.ledger.tensors import Named
+from lightning_det.objects import generators
+from lightning_det.objects.generator_keys import GeneratorKeys
+from lightning_det.objects.generators import Generators
+from lightning_det.objects.keys import derive
+from lightning_det.objects.plain import pack, unpack
+from lightning_det.objects.search import Path, generator_paths, is_private_generator
+
+
+class ModelGenerators:
+    def __init__(self, roots: Callable[[], dict[str, Any]], device: torch.device, warn: Callable[[str], None]) -> None:
+        """`roots` are the objects that may hold generators. The one named "" is the model."""
+        self._roots, self._device, self._warn = roots, device, warn
+        self.globals = generators.global_generators(self._device)
+        self._watched: dict[str, Path] = {}
+        self._validation_keys = GeneratorKeys()
+
+    def _paths(self) -> dict[str, Path]:
+        found = generator_paths(self._roots())
+        return {f"self.{name}" if name in self.globals else name: path for name, path in found.items()}
+
+    def held(self) -> Generators:
+        return {name: path.resolve() for name, path in self._paths().items()}
+
+    def watch(self) -> None:
+        """Searches for held generators, at moments that a resumed run shares with the whole one."""
+        self._watched = self._paths()
+        self._validation_keys.enrol(self.watched())
+
+    def watched(self) -> Generators:
+        found = {}
+        for name, path in self._watched.items():
+            with suppress(AttributeError, LookupError, TypeError):  # its holder has been replaced
+                if is_private_generator(generator := path.resolve()):
+                    found[name] = generator
+        return found
+
+    def digests(self) -> Named:
+        current = self.globals | self.watched()
+        return tuple(current), list(map(generators.digest, current.values()))
+
+    def states(self, which: Generators) -> dict[str, Any]:
+        return {name: pack(generator) for name, generator in which.items()}
+
+    def set_states(self, states: dict[str, Any]) -> None:
+        live = self.globals | self.held()
+        for name, packed in states.items():
+            try:
+                if name in live:
+                    generators.set_state(live[name], unpack(packed[2], torch.device("cpu")))
+                elif packed[1] != "accelerator" or self._device.type != "cpu":
+                    self._install(name, unpack(packed, self._device))
+            except (RuntimeError, TypeError, ValueError, AttributeError):
+                self._warn(
+                    f"the checkpoint's generator {name!r} has no like in this run and is not restored. "
+                    "If the run still uses it, create it in __init__ or setup."
+                )
+
+    def _install(self, name: str, generator: Any) -> None:
+        """For a generator that the module makes on first use, which has not happened yet in this process."""
+        holder, _, attribute = name.removeprefix("self.").rpartition(".")
+        module = self._roots()[""].get_submodule(holder)
+        if not attribute.isidentifier() or getattr(module, attribute, None) is not None:
+            raise AttributeError(name)
+        setattr(module, attribute, generator)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "states": self.states(self.globals | self.held()),
+            "watched": list(self._watched),
+            "keys": dict(self._validation_keys.keys),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.set_states(state["states"])
+        self._watched = {name: path for name, path in self._paths().items() if name in state["watched"]}
+        self._validation_keys.load(state["keys"])
+
+    def renew_rnn_dropout(self) -> None:
+        """cuDNN keeps an RNN's dropout state out of reach, but derives it anew once the CUDA generator is set."""
+        if (generator := self.globals.get("cuda")) is not None:
+            generator.set_state(generator.get_state())
+
+    def split_by_rank(self, data_rank: int, shared_with_data: Generators) -> None:
+        """Generators that shape the data stay alike, since the ranks slice one order."""
+        kept = set(map(id, shared_with_data.values()))
+        for name, generator in (self.globals | self.held()).items():
+            if id(generator) not in kept and not name.startswith("datamodule."):
+                generators.seed(generator, derive("rank", generators.digest(generator), data_rank))
+
+    @contextmanager
+    def forked(self, key: int) -> Iterator[None]:
+        """Every pass under one key sees the same randomness, and leaves the generators as it found them."""
+        held, keys = self.held(), self._validation_keys.keys
+        with generators.preserved([*self.globals.values(), *held.values()]):
+            generators.seed_by_name(self.globals, key)
+            for name, generator in held.items():
+                generators.seed(generator, derive(key, keys.get(name, name)))
+            yield

@@ -1,0 +1,73 @@
+"""Gradients that a later optimizer step will still use, as inside an accumulation window."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_det.ledger.tensors import Tensors, parameters_of
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's shard of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+class Gradients:
+    def __init__(self, tensors: Tensors, is_accumulating: Callable[[], bool]) -> None:
+        self._tensors, self._is_accumulating = tensors, is_accumulating
+        self._spent: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._hooks: list[Any] = []
+
+    def watch_optimizers(self) -> None:
+        """Where the user steps the optimizers, only those steps tell which gradients are used up."""
+        self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in self._tensors.optimizers()]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        self._note_spent(parameters_of(optimizer))
+
+    def _note_spent(self, parameters: list[Any]) -> None:
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                self._spent[id(parameter)] = weakref.ref(gradient), gradient._version
+
+    def _with_gradient(self) -> list[Any]:
+        return [item for item in self._optimized() if item.grad is not None]
+
+    def unspent(self) -> list[Any]:
+        return [parameter for parameter in self._with_gradient() if not self._is_spent(parameter)]
+
+    def _is_spent(self, parameter: Any) -> bool:
+        spent = self._spent.get(id(parameter))
+        return spent is not None and spent[1] == parameter.grad._version and spent[0]() is parameter.grad
+
+    def state_dict(self) -> dict[str, Any]:
+        pending = self.unspent() if self._hooks or self._is_accumulating() else []
+        present = set(map(id, self._with_gradient()))
+        return {
+            "pending": dict(zip(self._tensors.names_of(pending), [local(item.grad) for item in pending], strict=True)),
+            # `zero_grad(set_to_none=False)` keeps these, and an optimizer treats zeros and None differently.
+            "present": "".join("01"[id(item) in present and not item.grad.is_sparse] for item in self._optimized()),
+        }
+
+    def _optimized(self) -> list[Any]:
+        return [parameter for optimizer in self._tensors.optimizers() for parameter in parameters_of(optimizer)]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = self._optimized()
+        flags = state["present"].ljust(len(parameters))
+        for name, parameter, flag in zip(self._tensors.names_of(parameters), parameters, flags, strict=False):
+            gradient = state["pending"].get(name)
+            if gradient is not None and gradient.is_sparse:
+                parameter.grad = gradient.to(parameter.device, copy=True)
+            elif gradient is not None and gradient.shape == local(parameter).shape:
+                parameter.grad = torch.zeros_like(parameter)
+                local(parameter.grad).copy_(gradient)
+            elif flag == "1":
+                parameter.grad = torch.zeros_like(parameter)
+                self._note_spent([parameter])

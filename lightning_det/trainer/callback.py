@@ -1,0 +1,124 @@
+"""The callback: Lightning's hooks, wired to the parts."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_det.core.options import Options, Policy, naming_valid_arguments
+from lightning_det.kernels import explain_refusal
+from lightning_det.ledger.report import Report
+from lightning_det.mode import Mode
+from lightning_det.trainer.fit import Fit, messages_for
+from lightning_det.trainer.internals.loops import follow_loops
+from lightning_det.trainer.internals.versions import warn_if_untested
+from lightning_det.trainer.listeners import callbacks_of
+from lightning_det.trainer.namespaces import base_in_every_namespace
+from lightning_det.trainer.shared_report import SharedReport
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback, LightningModule, Trainer
+else:
+    Callback = base_in_every_namespace("Callback")
+
+
+class Deterministic(Callback):
+    """Makes a run repeat and resume bit for bit, and proves each resume against a ledger of tensor hashes.
+
+    Args:
+        on_divergence: "raise" stops at any difference. "warn" reports it and trains on as a new branch. "auto"
+            raises when the training itself differs in an equal environment, and warns otherwise.
+        ledger_dir: A path or an fsspec URL. The default is `<default_root_dir>/lightning_det`.
+        every_n_steps: Fingerprint every n-th training batch.
+        per_rank_streams: Give each data-parallel rank its own dropout masks and other model-side draws.
+        warn_only: As in `torch.use_deterministic_algorithms`. It leaves fused attention nondeterministic.
+        fill_uninitialized_memory: As in `torch.utils.deterministic`.
+        kernels: Use this package's kernels where PyTorch has no deterministic one.
+        portable_dropout: Draw the same dropout masks on CPU and GPU.
+        steps_after_stop: Once a stop signal's checkpoint is safe, record this many more steps as evidence, for at
+            most 10 seconds.
+    """
+
+    @naming_valid_arguments
+    def __init__(
+        self,
+        *,
+        on_divergence: Policy = "auto",
+        ledger_dir: str | os.PathLike | None = None,
+        every_n_steps: int = 1,
+        per_rank_streams: bool = False,
+        warn_only: bool = False,
+        fill_uninitialized_memory: bool = False,
+        kernels: bool = True,
+        portable_dropout: bool = False,
+        steps_after_stop: int = 2,
+    ) -> None:
+        switches: dict[str, Any] = {
+            "warn_only": warn_only,
+            "fill_uninitialized_memory": fill_uninitialized_memory,
+            "kernels": kernels,
+            "portable_dropout": portable_dropout,
+        }
+        self._options = Options(
+            on_divergence, ledger_dir, every_n_steps, per_rank_streams, steps_after_stop=steps_after_stop, **switches
+        )
+        self._mode = Mode(**switches)
+        self._mode.apply()
+        self._fit: Fit | None = None
+        self._shared_report = SharedReport()
+        self._strategys_reports: list[SharedReport] = []
+
+    @property
+    def report(self) -> Report:
+        """The outcome of the latest `fit`: `status`, `reason`, `verified_steps` and `divergence`."""
+        return self._shared_report.latest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None}
+
+    @property
+    def state_key(self) -> str:
+        return "Deterministic"
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        if sum(isinstance(callback, Deterministic) for callback in callbacks_of(trainer)) > 1:
+            raise ValueError("The trainer has more than one Deterministic callback. Pass only one.")
+        self._assert_mode(trainer)
+        reports, self._strategys_reports = [self._shared_report, *self._strategys_reports], []
+        if stage == "fit":
+            warn_if_untested(trainer, messages_for(trainer))
+            self._fit = Fit(trainer, self, self._options, reports)
+            follow_loops(self._fit)
+
+    def _serve(self, trainer: "Trainer", report: SharedReport) -> None:
+        """For a strategy, which needs the set-up before `setup` and has a report of its own."""
+        self._assert_mode(trainer)
+        self._strategys_reports = [report]
+
+    def _assert_mode(self, trainer: "Trainer") -> None:
+        for argument in self._mode.overridden_by():
+            messages_for(trainer).warn(
+                f"Deterministic() overrides Trainer({argument}). Remove that argument or setting."
+            )
+        self._mode.apply()
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._fit:
+            self._fit.note_model()
+
+    @torch.compiler.disable
+    def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor) -> None:
+        if self._fit:
+            self._fit.run.steps.take_loss(loss)
+
+    def on_save_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
+        if self._fit:
+            self._fit.save(trainer, pl_module, checkpoint)
+
+    def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
+        if self._fit and trainer.state.fn == "fit":
+            self._fit.load(checkpoint)
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        explain_refusal(exception)
+        self._shared_report.raise_in_place_of(exception, trainer.strategy)

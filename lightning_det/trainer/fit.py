@@ -1,0 +1,233 @@
+"""One call of `Trainer.fit` on one rank: builds a core `Run` for it, and lists the state that a checkpoint holds."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.core.entry import ENTRY_KEY, entry_in
+from lightning_det.core.messages import Messages
+from lightning_det.core.options import Options
+from lightning_det.core.phases import Phases
+from lightning_det.core.run import Run
+from lightning_det.core.seeding import Seeding
+from lightning_det.core.verdict import Verdict
+from lightning_det.kernels import uncovered_dropout
+from lightning_det.ledger.report import Report
+from lightning_det.ledger.store import DEFAULT_FOLDER, Store
+from lightning_det.ledger.tensors import Tensors
+from lightning_det.objects.generators import preserved
+from lightning_det.state.attributes import Attributes
+from lightning_det.state.extra_tensors import undo_optimizer_casts
+from lightning_det.state.generators import ModelGenerators
+from lightning_det.state.gradients import Gradients
+from lightning_det.state.metrics import Metrics
+from lightning_det.state.modes import Modes
+from lightning_det.state.pruning import Pruning
+from lightning_det.trainer.host import TrainerHost
+from lightning_det.trainer.internals import callbacks
+from lightning_det.trainer.internals.batch_end import BatchEnd
+from lightning_det.trainer.internals.ddp import DDPState, fix_order_of_sums, stateful_hook
+from lightning_det.trainer.internals.hooks import Hooks
+from lightning_det.trainer.internals.loading import SEED_VARIABLE, Loading
+from lightning_det.trainer.internals.logged import LoggedValues, ValidationLogging
+from lightning_det.trainer.internals.patches import Patches
+from lightning_det.trainer.internals.position import Position, ValidationCounts, validates_by_time
+from lightning_det.trainer.internals.signals import Preemption
+from lightning_det.trainer.listeners import callbacks_of, datamodule_of, users_listeners, users_objects
+from lightning_det.trainer.namespaces import in_namespace_of
+from lightning_det.trainer.ranks import ranks_of
+from lightning_det.trainer.shared_report import SharedReport
+from lightning_det.trainer.transfer import BatchTransfer
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+
+def messages_for(trainer: "Trainer") -> Messages:
+    return Messages(trainer.is_global_zero, in_namespace_of(trainer, "utilities.rank_zero_info"))
+
+
+class Fit:
+    def __init__(self, trainer: "Trainer", callback: object, options: Options, reports: list[SharedReport]) -> None:
+        self.trainer, self._callback, self._options, self._reports = trainer, callback, options, reports
+        self._module, device = trainer.lightning_module, trainer.strategy.root_device
+        self._foreign_checkpoint: Any = None
+        self._stored_optimizers: list[Any] = []
+        self._has_model = self._has_begun_batches = False
+        self._until_training, self._closing = ExitStack(), ExitStack()
+        self.patches, self.phases, self.ranks = Patches(), Phases(), ranks_of(trainer)
+        self.messages = messages = messages_for(trainer)
+        self.verdict = Verdict(Report(), options.on_divergence, messages)
+        for shared in reports:
+            shared.report = self.verdict.report
+        declared = int(os.environ[SEED_VARIABLE]) if SEED_VARIABLE in os.environ else None
+        self.seeding = Seeding(declared, self.ranks, (trainer.distributed_sampler_kwargs or {}).get("rank", 0), device)
+        self.hooks = Hooks(trainer)
+        self.position = Position(trainer, self.phases, self.hooks)
+        self.preemption = Preemption(trainer, self.ranks, options.steps_after_stop, messages)
+        self.tensors = Tensors(self._module, lambda: trainer.optimizers)
+        self.generators = ModelGenerators(
+            lambda: users_objects(trainer) | {"optimizers": trainer.optimizers}, device, messages.warn
+        )
+        self.gradients = Gradients(self.tensors, self.position.has_open_window)
+        self.loading = Loading(
+            trainer,
+            self.phases,
+            self.position,
+            self.seeding,
+            self.generators,
+            self.patches,
+            self.verdict.note_limit,
+            messages.warn,
+        )
+        self.host = TrainerHost(trainer, options, self.tensors, self.loading, self.preemption)
+        location = options.ledger_dir or os.path.join(trainer.default_root_dir, DEFAULT_FOLDER)
+        self.run = Run(
+            options,
+            host=self.host,
+            loop=self.position,
+            phases=self.phases,
+            ranks=self.ranks,
+            seeding=self.seeding,
+            tensors=self.tensors,
+            generators=self.generators,
+            gradients=self.gradients,
+            data_generators=self.loading.training_generators,
+            store=Store(location, is_default=not options.ledger_dir),
+            verdict=self.verdict,
+            messages=messages,
+        )
+        self._add_components()
+
+    def _add_components(self) -> None:
+        """All that a checkpoint holds beside Lightning's own, in the order of restoring."""
+        trainer, phases, add = self.trainer, self.phases, self.run.components.add
+        self.modes = Modes(self.tensors)
+        self.attributes = Attributes(
+            partial(users_listeners, trainer),
+            lambda: {"datamodule": datamodule_of(trainer), "loaders": self.loading.users_loaders()},
+            trainer,
+            self.tensors,
+            trainer.strategy.root_device,
+            self.messages.warn,
+        )
+        self.logged = LoggedValues(trainer, phases)
+        self.validation_logging = ValidationLogging(trainer)
+        self.transfer = BatchTransfer(trainer, phases, self.generators)
+        self.batch_end = BatchEnd(trainer, phases, self.hooks)
+        add("position", self.position)
+        add("validated", ValidationCounts(trainer))
+        add("rewind", callbacks.CallbackStates(trainer, phases, self.position.at_epoch))
+        add("checkpointers", callbacks.Checkpointers(trainer, self.hooks), rewound=False)
+        add("pruning", Pruning(self.tensors, partial(callbacks.repeat_lottery_reset, trainer)))
+        add("attributes", self.attributes)
+        add("modes", self.modes, set_aside=True)
+        add("gradients", self.gradients)
+        add("metrics", Metrics(partial(users_objects, trainer)))
+        add("logged", self.logged)
+        add("validation_logging", self.validation_logging)
+        add("ddp", DDPState(trainer))
+        add("generators", self.generators, set_aside=True)
+        add("generators_before_batch", self.transfer)
+        add("batch_end", self.batch_end)
+        add("data", self.loading)
+
+    def has_its_callback(self) -> bool:
+        return any(callback is self._callback for callback in callbacks_of(self.trainer))
+
+    def note_model(self) -> None:
+        """Called once the model and its optimizers are as training will find them."""
+        self._has_model = True
+        self.modes.note_start()
+        self.run.note_model()
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        """Called when Lightning has read a checkpoint, which may be before the model is on its device."""
+        path = self.trainer.ckpt_path
+        if not (entry := entry_in(checkpoint, path)):
+            self._foreign_checkpoint = path or "that was loaded"
+        elif entry["writer"] != self.run.saving.writer:  # the Tuner goes back to its own checkpoint
+            seeds = self.seeding.seeds
+            loaded = self.run.resuming.load(entry, path)
+            self.loading.expect(loaded.snapshot["data"], seed_changed=self.seeding.seeds != seeds)
+            if loaded.own["environment"]["precision"] == self.trainer.precision:
+                self._stored_optimizers = checkpoint.get("optimizer_states", [])
+            tuned = callbacks.keep_tuned_values(self.trainer, self.hooks, entry.get("batch_sizes", {}))
+            self._until_training.enter_context(tuned)
+
+    def prepare(self) -> None:
+        """Called when Lightning has restored all that it restores."""
+        self._until_training.close()
+        if not self._module.automatic_optimization:
+            self.gradients.watch_optimizers()
+        self.transfer.prepare()
+        if validates_by_time(self.trainer):
+            cause = "val_check_interval is a time, so validations fall on other steps"
+            self.verdict.note_limit(cause, "Give it in batches.")
+        if self._options.portable_dropout and (layers := uncovered_dropout(self._module)):
+            self.messages.warn(
+                f"portable_dropout cannot reach the dropout inside {', '.join(layers)}, whose masks depend on the "
+                "device. Set their dropout to 0, or apply nn.Dropout outside them."
+            )
+        if self.run.resuming.loaded:
+            self.run.resuming.go_to_position()
+        elif not self._foreign_checkpoint:
+            self.position.switch_off_restart_logic()
+
+    def begin(self) -> None:
+        self.run.begin(self._foreign_checkpoint)
+
+    def restore(self) -> None:
+        undo_optimizer_casts(self.trainer.optimizers, self._stored_optimizers)
+        self._stored_optimizers = []
+        self.run.resuming.restore()
+
+    def before_batch(self) -> bool:
+        """Tells whether the ranks have just compared notes."""
+        if not self._has_begun_batches:
+            self._has_begun_batches = True
+            if summation := fix_order_of_sums(self.trainer):
+                self._closing.callback(summation.close)
+            if state := stateful_hook(self.trainer):
+                cause = f"no checkpoint holds the communication hook's {state}"
+                self.verdict.note_limit(cause, "Use a hook without state.")
+        return self.run.before_batch()
+
+    def note_batch_start(self) -> None:
+        self.loading.note_batch_start()
+        self.transfer.note_batch_start()
+
+    @contextmanager
+    def around_save(self, *, weights_only: bool) -> Iterator[bool]:
+        """Yields whether the checkpoint may be written. Saving draws nothing from the run's generators."""
+        if self.verdict.raised:
+            yield False
+            return
+        if not weights_only:
+            if self.batch_end.finish_before_saving():
+                self.run.steps.end()
+        elif not self.host.is_cut_off:
+            self.run.ledger.agree()
+        with preserved([*self.generators.globals.values(), *self.loading.keyed_generators()]):
+            yield True
+
+    def save(self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Any]) -> None:
+        """A save before the optimizers exist, or of another model than was fitted, gets no entry."""
+        if trainer is self.trainer and module is self._module and self._has_model:
+            entry = self.run.entry(self.batch_end.with_pending_hooks(self.position.now()))
+            checkpoint[ENTRY_KEY] = {"batch_sizes": callbacks.tuned_batch_sizes(trainer)} | entry
+
+    def share_report(self) -> None:
+        """An agreed error is the same on all ranks, and whichever exits first must have left it."""
+        raised = self.verdict.raised
+        for shared in self._reports if raised or self.trainer.local_rank == 0 else ():
+            shared.post(raised)
+
+    def close(self) -> None:
+        self.patches.remove()
+        self.gradients.close()
+        self.loading.close()
+        self.run.close()
+        self._closing.close()  # last, as it may have to wait

@@ -1,0 +1,143 @@
+"""What Lightning's own callbacks need beyond their `state_dict` to go on where they were."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.core.phases import AMONG_BATCHES, Phase, Phases
+from lightning_det.objects.plain import NotPlainError, pack, unpack
+from lightning_det.trainer.internals.hooks import Hooks
+from lightning_det.trainer.listeners import named_callbacks
+from lightning_det.trainer.namespaces import in_namespace_of
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_LARGEST_REWOUND_BYTES = 2**20
+_SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end", "on_exception")
+
+
+class Checkpointers:
+    """The step at which each ModelCheckpoint last saved. Without it, a resume would save once more."""
+
+    def __init__(self, trainer: "Trainer", hooks: Hooks) -> None:
+        self._trainer, self._hooks = trainer, hooks
+
+    def state_dict(self) -> dict[str, Any]:
+        saver = self._hooks.saver(*_SAVING_HOOKS)  # it will note this very checkpoint only afterwards
+        return {
+            callback.state_key: [self._trainer.global_step, False]
+            if callback is saver
+            else [callback._last_global_step_saved, getattr(callback, "_defer_save_until_validation", False)]
+            for callback in named_callbacks(self._trainer, "ModelCheckpoint").values()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for callback in named_callbacks(self._trainer, "ModelCheckpoint").values():
+            own = state.get(callback.state_key, [self._trainer.global_step, False])
+            callback._last_global_step_saved, callback._defer_save_until_validation = own
+
+
+class CallbackStates:
+    """Lightning saves callbacks and schedulers as they are at the save. A bookmark needs them as they were."""
+
+    def __init__(self, trainer: "Trainer", phases: Phases, at_epoch: Callable[[int], Any]) -> None:
+        self._trainer, self._phases, self._at_epoch = trainer, phases, at_epoch
+
+    def _holders(self) -> dict[str, Any]:
+        # Checkpoint callbacks describe files and timers describe time, and neither goes back.
+        lasting = named_callbacks(self._trainer, "Checkpoint", "Timer")
+        holders = {name: item for name, item in named_callbacks(self._trainer).items() if name not in lasting}
+        configs = enumerate(self._trainer.lr_scheduler_configs)
+        return holders | {f"scheduler {number}": config.scheduler for number, config in configs}
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._phases.captured.is_bookmark:
+            return {}
+        states = {}
+        for name, holder in self._holders().items():
+            with suppress(NotPlainError):
+                if state := holder.state_dict():
+                    states[name] = pack(state, _LARGEST_REWOUND_BYTES)
+        for name, group in _parameter_groups(self._trainer).items():
+            with suppress(NotPlainError):
+                states[name] = pack({key: item for key, item in group.items() if key not in ("params", "param_names")})
+        return states
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        epoch_started = bool(self._phases.resuming(*AMONG_BATCHES, Phase.EPOCH_END))
+        _rearm_weight_averaging(self._trainer, self._at_epoch, epoch_started=epoch_started)
+        device = self._trainer.strategy.root_device
+        for name, holder in self._holders().items():
+            if name in state:
+                holder.load_state_dict(unpack(state[name], device))
+        for name, group in _parameter_groups(self._trainer).items():
+            group.update(unpack(state.get(name, {}), device))
+
+
+def lasting_stop(trainer: "Trainer") -> list[str] | None:
+    """Whether a requested stop belongs to the run, with the EarlyStopping callbacks that asked for it.
+
+    Any other stop that takes effect at once, such as `max_time` or a pre-emption hook, only pauses the run.
+    """
+    if not trainer.should_stop:
+        return None
+    stoppers = [
+        callback.state_key
+        for callback in named_callbacks(trainer, "EarlyStopping").values()
+        if callback.stopped_epoch
+        or callback.wait_count >= max(callback.patience, 1)
+        or getattr(callback, "stopping_reason_message", None)
+    ]
+    timers = named_callbacks(trainer, "Timer").values()
+    out_of_time = any((left := timer.time_remaining()) is not None and left <= 0 for timer in timers)
+    return stoppers if stoppers or not (out_of_time or trainer.fit_loop._can_stop_early) else None
+
+
+def stop_still_holds(trainer: "Trainer", stoppers: list[str] | None) -> bool:
+    present = {callback.state_key for callback in named_callbacks(trainer, "EarlyStopping").values()}
+    return stoppers is not None and (not stoppers or not present.isdisjoint(stoppers))
+
+
+def _parameter_groups(trainer: "Trainer") -> dict[str, dict[str, Any]]:
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return {f"parameter group {number}": group for number, group in enumerate(groups)}
+
+
+def _rearm_weight_averaging(trainer: "Trainer", at_epoch: Callable[[int], Any], *, epoch_started: bool) -> None:
+    """StochasticWeightAveraging builds its scheduler, and begins its batch-norm epoch, in `on_train_epoch_start`."""
+    module = trainer.lightning_module
+    for callback in named_callbacks(trainer, "StochasticWeightAveraging").values():
+        if callback._scheduler_state is None:
+            continue
+        groups = {name: dict(group) for name, group in _parameter_groups(trainer).items()}
+        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        with at_epoch(callback._latest_update_epoch):
+            callback.on_train_epoch_start(trainer, module)
+        if epoch_started and trainer.current_epoch == callback.swa_end + 1:
+            callback.on_train_epoch_start(trainer, module)
+        for name, group in _parameter_groups(trainer).items():
+            group.update(groups[name])
+        for name, buffer in module.named_buffers():
+            buffer.copy_(buffers[name])
+
+
+def repeat_lottery_reset(trainer: "Trainer") -> None:
+    """ModelPruning's first reset makes its copy of the initial weights share memory with the trained ones."""
+    for callback in named_callbacks(trainer, "ModelPruning").values():
+        if callback._use_lottery_ticket_hypothesis is True:
+            callback.apply_lottery_ticket_hypothesis()
+
+
+def tuned_batch_sizes(trainer: "Trainer") -> dict[str, int]:
+    finders = named_callbacks(trainer, "BatchSizeFinder").values()
+    return {finder._batch_arg_name: finder.optimal_batch_size for finder in finders}
+
+
+def keep_tuned_values(trainer: "Trainer", hooks: Hooks, batch_sizes: dict[str, int]) -> Any:
+    """A resume goes on with what the finders found. Within this context, they do not search again."""
+    for finder in named_callbacks(trainer, "BatchSizeFinder").values():
+        if (name := finder._batch_arg_name) in batch_sizes:
+            finder.optimal_batch_size = size = batch_sizes[name]
+            in_namespace_of(trainer, "utilities.parsing.lightning_setattr")(trainer.lightning_module, name, size)
+    return hooks.muted("on_fit_start", named_callbacks(trainer, "BatchSizeFinder", "LearningRateFinder"))

@@ -1,0 +1,335 @@
+"""Follows Lightning's loops through their phases, and makes a resume finish the phase that was interrupted.
+
+Each override calls Lightning's own method. A resume only passes over the parts that had already run.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from lightning_det.core.phases import ENDING_VALIDATION, INSIDE_EPOCH, Phase, Point
+from lightning_det.trainer.fit import Fit
+from lightning_det.trainer.internals.hooks import CountingProfiler
+from lightning_det.trainer.internals.loading import TRAIN, VAL
+from lightning_det.trainer.internals.logged import validation_metrics
+from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.signals import DeferringSignalConnector
+from lightning_det.trainer.listeners import named_callbacks
+
+
+class _FitMixin(Mixin):
+    _det: Fit
+
+    def _det_enter(self, phase: Phase) -> None:
+        self._det.phases.enter(phase)
+        # A compiled step may call hooks, and would be compiled anew for each count.
+        self._det.hooks.begin_rounds(counted=phase is not Phase.STEP)
+
+
+class FitLoop(_FitMixin):
+    def run(self) -> None:
+        fit = self._det
+        if not fit.has_its_callback():  # the Tuner tries things out with callbacks of its own
+            fit.loading.drop_loaders()
+            with fit.patches.lifted():
+                self.run()
+            return
+        try:
+            fit.prepare()
+            if fit.phases.resuming(Phase.TRAIN_END) and not fit.position.has_steps_left():
+                self.setup_data()
+                fit.restore()
+            else:
+                super().run()
+            fit.run.finish()
+        finally:
+            fit.share_report()
+
+    @property
+    def skip(self) -> bool:
+        trainable = self.max_batches != 0 and self.trainer.limit_train_batches != 0
+        return not (trainable and self._det.phases.resumed) and super().skip
+
+    @property
+    def done(self) -> bool:
+        within_max_epochs = not 0 <= self.max_epochs <= self.trainer.current_epoch
+        return not (self._det.phases.resuming(*INSIDE_EPOCH) and within_max_epochs) and super().done
+
+    def setup_data(self) -> None:
+        if self._combined_loader is None or self._should_reload_train_dl:
+            loading = self._det.loading
+            with loading.requesting(TRAIN), loading.idle():
+                super().setup_data()
+
+    def _load_combined_loader_states(self) -> None:
+        """Lightning calls this between building its combined loader and iterating it."""
+        if not self._det.phases.resumed:
+            super()._load_combined_loader_states()
+        self._det.loading.attach(TRAIN)
+
+    def on_run_start(self) -> None:
+        self._det_enter(Phase.TRAIN_START)
+        if resumed := self._det.phases.resumed:
+            self._det_resume(resumed)
+        else:
+            self._det.begin()
+            super().on_run_start()
+        self._det_enter(Phase.BETWEEN_EPOCHS)
+
+    def _det_resume(self, resumed: Point) -> None:
+        """`on_train_start` sets things up, so it runs in every process. What it draws or resets is then restored."""
+        fit, hooks, hook = self._det, self._det.hooks, Phase.TRAIN_START.value
+        later = [] if resumed.phase is not Phase.TRAIN_START else resumed.pending
+        later = list(hooks.listeners(hook)) if later is None else later
+        fit.loading.repeat_validation_request()
+        with hooks.muted(hook, later), fit.position.at_epoch(fit.position.epoch_of_train_start(resumed)):
+            super().on_run_start()
+        if resumed.phase in INSIDE_EPOCH:
+            with hooks.only(Phase.EPOCH_START.value, ()):
+                super().on_advance_start()  # tells the samplers their epoch
+            hooks.call(Phase.EPOCH_START.value, named_callbacks(self.trainer, "ProgressBar"))
+        fit.restore()
+        if resumed.phase not in INSIDE_EPOCH:
+            fit.phases.take_resumed()
+        hooks.call(hook, later)
+
+    def _det_watching(self, phase: Phase) -> Any:
+        fit = self._det
+        harmless = named_callbacks(self.trainer, "ProgressBar", "Checkpoint")
+        if fit.hooks.listeners(phase.value).keys() <= harmless.keys():
+            return nullcontext()
+        return fit.attributes.watching(fit.loading.note_data_changed)
+
+    def on_advance_start(self) -> None:
+        fit = self._det
+        if fit.phases.resumed and not fit.phases.resuming(Phase.EPOCH_START):
+            return
+        self.setup_data()
+        self._det_enter(Phase.EPOCH_START)
+        with self._det_watching(Phase.EPOCH_START):
+            if resumed := fit.phases.take_resumed():
+                fit.hooks.call(Phase.EPOCH_START.value, resumed.pending)
+                self.epoch_progress.increment_started()
+            else:
+                super().on_advance_start()
+        fit.generators.watch()
+
+    def advance(self) -> None:
+        if not self._det.phases.resuming(Phase.EPOCH_END):
+            super().advance()
+
+    def on_advance_end(self) -> None:
+        fit, position = self._det, self._det.position
+        resumed = fit.phases.take_resumed()
+        if not resumed and position.epoch_has_batches_left(fit.phases.current) and not position.has_steps_left():
+            fit.run.bookmarks.note_stop()
+        if not resumed:
+            fit.run.steps.take_epoch_end()
+        self._det_enter(Phase.EPOCH_END)
+        pending = fit.hooks.only(Phase.EPOCH_END.value, resumed.pending if resumed else None)
+        with pending, self._det_watching(Phase.EPOCH_END), fit.preemption.deferred():
+            super().on_advance_end()
+        self._det_enter(Phase.BETWEEN_EPOCHS)
+        fit.preemption.act()
+
+    def on_run_end(self) -> None:
+        fit = self._det
+        fit.phases.take_resumed()
+        fit.run.ledger.agree()
+        fit.run.bookmarks.note_stop()
+        self._det_enter(Phase.TRAIN_END)
+        super().on_run_end()
+
+
+class EpochLoop(_FitMixin):
+    def reset(self) -> None:
+        if not self._det.phases.resumed:
+            super().reset()
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        fit, phases, resumed = self._det, self._det.phases, self._det.phases.resumed
+        with fit.loading.idle():
+            super().on_run_start(data_fetcher)
+        if resumed and resumed.phase is Phase.BATCH_END:
+            self._det_enter(Phase.BATCH_END)
+            fit.batch_end.finish_resume(resumed.pending)
+            self.trainer._logger_connector.on_batch_end()
+            self.batch_progress.increment_completed()
+            self.trainer._logger_connector.update_train_step_metrics()
+        if not resumed or fit.position.epoch_has_batches_left(resumed.phase):
+            fit.loading.start_training_epoch(data_fetcher)
+        if self.restarting:  # from a checkpoint that Lightning resumes in its own way
+            data_fetcher.fetched += self.batch_progress.current.ready
+        self._det_enter(Phase.BETWEEN_BATCHES)
+        if not phases.resuming(*ENDING_VALIDATION, Phase.BATCH_START):
+            phases.take_resumed()
+        if resumed and resumed.phase in (Phase.BATCH_END, Phase.STEP_DONE, *ENDING_VALIDATION):
+            self.on_advance_end(data_fetcher)
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """`Preemption.act` has just done it."""
+
+    def advance(self, data_fetcher: Any) -> None:
+        fit = self._det
+        have_met = fit.before_batch()
+        if (have_met or fit.preemption.asks_in_every_step) and not fit.phases.resumed:
+            fit.preemption.act()
+        fit.note_batch_start()
+        self._det_enter(Phase.BATCH_START)
+        fit.position.step_at_batch_start = self.global_step
+        with fit.batch_end.until_batch_ends as muting:
+            if fit.phases.resumed:
+                muting.enter_context(fit.hooks.only(Phase.BATCH_START.value, ()))
+            super().advance(data_fetcher)
+        fit.batch_end.arguments = ()
+        self._det_enter(Phase.STEP_DONE)
+        fit.run.steps.end()
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return bool(self._det.phases.resuming(*ENDING_VALIDATION)) or super()._should_check_val_fx(data_fetcher)
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        fit, trainer = self._det, self.trainer
+        self._det_enter(Phase.STEP_DONE)
+        if trainer.should_stop and trainer.fit_loop._can_stop_early and not fit.phases.resumed:
+            # Stopping adds a validation that the whole run would not have had.
+            trainer.should_stop = False
+            due_anyway, trainer.should_stop = self._should_check_val_fx(data_fetcher), True
+            if not due_anyway:
+                fit.run.bookmarks.note_stop()
+        with fit.preemption.deferred():
+            super().on_advance_end(data_fetcher)
+        self._det_enter(Phase.BETWEEN_BATCHES)
+
+
+class Optimization(_FitMixin):
+    """For both the automatic and the manual loop, whose last argument holds the batch."""
+
+    def run(self, *arguments: Any) -> Any:
+        fit, steps, given, fit_loop = self._det, self._det.run.steps, arguments[-1], self.trainer.fit_loop
+        batch, batch_idx = given.get("batch"), fit.position.batch_idx
+        if resumed := fit.phases.take_resumed():
+            fit.batch_end.until_batch_ends.close()
+            fit.transfer.finish_resume()
+            fit.hooks.call(Phase.BATCH_START.value, resumed.pending, batch, batch_idx)
+        self._det_enter(Phase.STEP)
+        steps.begin()
+        if "batch" in given:
+            steps.take_batch(batch)
+        output = super().run(*arguments)
+        if "batch" not in given:  # the step has pulled it from `dataloader_iter`
+            batch, batch_idx = fit_loop._data_fetcher._batch, fit_loop._data_fetcher._batch_idx
+            steps.take_batch(batch)
+        by_hand = not self.trainer.lightning_module.automatic_optimization
+        steps.take_output(output.get("loss"), is_new_loss=by_hand, ran_backward=not fit_loop._skip_backward)
+        fit.batch_end.arguments = output, batch, batch_idx
+        self._det_enter(Phase.BATCH_END)
+        return output
+
+
+class ValidationLoop(_FitMixin):
+    def setup_data(self) -> None:
+        loading = self._det.loading
+        if loading.may_request_validation and (self._combined_loader is None or self._should_reload_val_dl):
+            with loading.requesting(VAL):
+                super().setup_data()
+
+    def reset(self) -> None:
+        with self._det.loading.starting_validation():
+            super().reset()
+
+    def run(self) -> Any:
+        fit, resumed = self._det, None
+        if self.trainer.sanity_checking:
+            fit.generators.watch()
+        elif fit.phases.current is Phase.STEP_DONE:  # or a hook has called for this one, and it is part of that hook
+            if not (resumed := fit.phases.take_resumed()):
+                fit.preemption.act()
+            fit.run.bookmarks.note_validation()
+            fit.logged.note_validation()
+            self._det_enter(Phase.VALIDATION)
+        # The request for the loaders is no part of the validation, and Lightning's own must not repeat it.
+        with fit.loading.validation_requests(allowed=True):
+            self.setup_data()
+        with fit.loading.validation_requests(allowed=False), fit.run.validating():
+            return self._det_finish(resumed) if resumed and not self.skip else super().run()
+
+    def _det_finish(self, resumed: Point) -> None:
+        self._det.validation_logging.finish_resume()
+        self._on_evaluation_model_eval()
+        with self._det.hooks.only(resumed.phase.value, resumed.pending), torch.no_grad():
+            if resumed.phase is Phase.VALIDATION_EPOCH_END:
+                self.on_run_end()
+            else:
+                super()._on_evaluation_end()
+                self._on_evaluation_model_train()
+
+    def _evaluation_step(self, *arguments: Any) -> None:
+        with self._det.preemption.deferred(), self._det.hooks.uncounted():
+            super()._evaluation_step(*arguments)
+
+    def _on_evaluation_end(self, *arguments: Any) -> None:
+        if self._det.phases.current is Phase.VALIDATION:
+            self._det.run.steps.take_validation(validation_metrics(self), self.batch_progress.current.completed)
+        super()._on_evaluation_end(*arguments)
+
+
+class Precision(_FitMixin):
+    def _clip_gradients(self, model: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
+        """Every hook has had its say by now, and clipping would spread one difference over all gradients."""
+        self._det.run.steps.take_gradients(optimizer)
+        super()._clip_gradients(model, optimizer, *arguments, **options)
+
+
+class CheckpointConnector(_FitMixin):
+    def restore_model(self) -> None:
+        """Lightning converts the module only after loading it, which would round float64 weights to float32."""
+        if self._loaded_checkpoint and self.trainer.precision == "64-true":
+            self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
+        super().restore_model()
+
+    def dump_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        with self._det.hooks.saving():
+            return super().dump_checkpoint(*arguments, **options)
+
+
+class Trainer(_FitMixin):
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, *arguments: Any, **options: Any) -> None:
+        with self._det.around_save(weights_only=bool(weights_only)) as allowed:
+            if allowed:
+                super().save_checkpoint(filepath, weights_only, *arguments, **options)
+
+    def _run_sanity_check(self) -> None:
+        if self._det.run.resuming.loaded:
+            self._det.loading.repeat_sanity_request()
+        else:
+            super()._run_sanity_check()
+
+    def _teardown(self) -> None:
+        try:
+            self._det.close()
+        finally:
+            self._teardown()
+
+
+def mixins_for(fit: Fit) -> dict[str, tuple[Any, type, Any]]:
+    """By role: Lightning's object, the overrides, and the part that those work with."""
+    trainer, epoch_loop = fit.trainer, fit.trainer.fit_loop.epoch_loop
+    return {
+        "trainer": (trainer, Trainer, fit),
+        "fit": (trainer.fit_loop, FitLoop, fit),
+        "epoch": (epoch_loop, EpochLoop, fit),
+        "automatic": (epoch_loop.automatic_optimization, Optimization, fit),
+        "manual": (epoch_loop.manual_optimization, Optimization, fit),
+        "validation": (epoch_loop.val_loop, ValidationLoop, fit),
+        "precision": (trainer.precision_plugin, Precision, fit),
+        "checkpoints": (trainer._checkpoint_connector, CheckpointConnector, fit),
+        "signals": (trainer._signal_connector, DeferringSignalConnector, fit.preemption),
+        "profiler": (vars(trainer)["profiler"], CountingProfiler, fit.hooks),
+    }
+
+
+def follow_loops(fit: Fit) -> None:
+    for role, patch in mixins_for(fit).items():
+        fit.patches.apply(role, *patch)

@@ -1,0 +1,172 @@
+"""Where the fit loop stands, as a point and Lightning's own counters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.core.phases import AMONG_BATCHES, ENDING_VALIDATION, Phase, Phases, Point
+from lightning_det.core.snapshots import Snapshot
+from lightning_det.ledger.record import When
+from lightning_det.trainer.internals.callbacks import lasting_stop, stop_still_holds
+from lightning_det.trainer.internals.hooks import Hooks
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_HOOK_ROUNDS = (Phase.TRAIN_START, Phase.EPOCH_START, Phase.BATCH_START, Phase.BATCH_END, Phase.EPOCH_END)
+_COUNTS = ("ready", "started", "processed", "completed")
+
+
+def validates_by_time(trainer: "Trainer") -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+class Position:
+    """The core's `Loop`, and a component."""
+
+    def __init__(self, trainer: "Trainer", phases: Phases, hooks: Hooks) -> None:
+        self._trainer, self._phases, self._hooks = trainer, phases, hooks
+        self._fit: Any = trainer.fit_loop
+        self._epoch: Any = trainer.fit_loop.epoch_loop
+        self._stop_asked_for: bool | None = None
+        self.step_at_batch_start = 0
+
+    @property
+    def batches(self) -> int:
+        return self._epoch.batch_progress.total.ready
+
+    @property
+    def batch_idx(self) -> int:
+        return self._epoch.batch_idx
+
+    @property
+    def batch_begun(self) -> bool:
+        return self.batches > self._epoch.batch_progress.total.completed
+
+    def when(self, batch: int, moment: int) -> When:
+        return When(batch, moment, self._trainer.global_step, self._trainer.current_epoch, self.batch_idx)
+
+    def has_open_window(self) -> bool:
+        """Whether gradients are being accumulated at the captured point."""
+        phase = self._phases.captured.phase
+        if phase is Phase.BATCH_START:  # a resume begins this batch again
+            return self.batch_idx % self._trainer.accumulate_grad_batches > 0
+        return phase in AMONG_BATCHES and self.batch_idx >= 0 and self._epoch._should_accumulate()
+
+    def now(self) -> Point:
+        """The point of the save that is going on."""
+        phase = self._phases.current
+        if phase is Phase.BEFORE_TRAINING:
+            return Point(Phase.TRAIN_START)
+        if phase is Phase.VALIDATION:
+            return self._in_validation()
+        if phase in _HOOK_ROUNDS and (point := self._in_round(phase)):
+            return point
+        if phase in (*_HOOK_ROUNDS, Phase.STEP):
+            updated = self._trainer.global_step != self.step_at_batch_start
+            nearest = phase if phase is not Phase.STEP else Phase.BATCH_END if updated else Phase.BATCH_START
+            return Point(nearest, [] if nearest is Phase.BATCH_END else None, "it was saved inside a half-done step")
+        return Point(phase)
+
+    def _in_round(self, phase: Phase) -> Point | None:
+        saver = self._hooks.saver(phase.value)
+        return None if saver is None else Point(phase, list(self._hooks.after(phase.value, saver)))
+
+    def _in_validation(self) -> Point:
+        """VALIDATION means that it has to be run again: hooks that follow may need what its batches collected."""
+        point = next(filter(None, map(self._in_round, ENDING_VALIDATION)), None)
+        return (
+            point if point and (point.phase is Phase.VALIDATION_END or not point.pending) else Point(Phase.VALIDATION)
+        )
+
+    def epoch_has_batches_left(self, phase: Phase) -> bool:
+        return phase is Phase.BATCH_START or (phase in AMONG_BATCHES and not self._epoch._num_ready_batches_reached())
+
+    def has_steps_left(self) -> bool:
+        trainer, epochs = self._trainer, self._fit.epoch_progress.current.completed
+        stopped = trainer.should_stop and self._fit._can_stop_early
+        return not (stopped or 0 <= trainer.max_steps <= trainer.global_step or 0 <= self._fit.max_epochs <= epochs)
+
+    def state_dict(self) -> dict[str, Any]:
+        point, progress = self._phases.captured, self._fit.state_dict()
+        progress["state_dict"] = {}
+        batches, epochs = progress["epoch_loop.batch_progress"], progress["epoch_progress"]
+        for scope in ("total", "current"):
+            if point.phase is Phase.BATCH_START:
+                batches[scope] = dict.fromkeys(_COUNTS, batches[scope]["completed"])
+                batches["is_last_batch"] = False
+            elif point.phase is Phase.BATCH_END:
+                ready = batches[scope]["ready"]
+                batches[scope] = dict.fromkeys(_COUNTS, ready) | {"completed": ready - 1}
+            elif point.phase in (Phase.EPOCH_START, Phase.EPOCH_END):
+                done = epochs[scope]["completed"]
+                started = done + (point.phase is Phase.EPOCH_END)
+                epochs[scope] = {"ready": done + 1, "started": started, "processed": done, "completed": done}
+        stop = lasting_stop(self._trainer)
+        return {"phase": point.phase.value, "pending": point.pending, "progress": progress, "stop": stop}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Also after `go_to`, since `on_train_start` may have moved the counters in between."""
+        self._fit.load_state_dict(deepcopy(state["progress"]))
+        self.switch_off_restart_logic()
+        self._phases.resume_at(Point(Phase(state["phase"]), state["pending"]))
+
+    def go_to(self, position: dict[str, Any]) -> bool:
+        if self._stop_asked_for is None:
+            self._stop_asked_for = self._trainer.should_stop
+        self._trainer.should_stop = self._stop_asked_for or stop_still_holds(self._trainer, position["stop"])
+        self.load_state_dict(position)
+        return self.has_steps_left()
+
+    def switch_off_restart_logic(self) -> None:
+        """It guesses the phase from the counters, and often wrongly."""
+        epoch = self._epoch
+        for loop in (self._fit, epoch, epoch.val_loop, epoch.automatic_optimization, epoch.manual_optimization):
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+            loop.reset_restart_stage()
+
+    def rescale(self, saved: Snapshot, ratio: float) -> Snapshot:
+        if Phase(saved["position"]["phase"]) not in AMONG_BATCHES:
+            return saved
+        position, data, last = deepcopy(saved["position"]), saved["data"], self._fit.max_batches
+        progress, is_inside = position["progress"]["epoch_loop.batch_progress"], "pulled" in data["position"]
+        done = progress["current"]["ready"]
+        ready = (
+            last if progress["is_last_batch"] and last != float("inf") else round(done * (ratio if is_inside else 1))
+        )
+        ready = int(min(max(ready, bool(done)), last))
+        progress["current"] = {name: count + ready - done for name, count in progress["current"].items()}
+        data = data | {"position": {"pulled": ready, "cursors": []}} if is_inside else data
+        return saved | {"position": position, "data": data}
+
+    def epoch_of_train_start(self, resumed: Point) -> int:
+        """The epoch that Lightning's own resume shows to `on_train_start`, although ours has to finish the last one."""
+        has_ended = resumed.phase in (Phase.BATCH_END, Phase.EPOCH_END) and not self.epoch_has_batches_left(
+            resumed.phase
+        )
+        return self._trainer.current_epoch + has_ended
+
+    @contextmanager
+    def at_epoch(self, epoch: int) -> Iterator[None]:
+        counts = self._fit.epoch_progress.current
+        actual = counts.completed, counts.processed
+        counts.completed = counts.processed = epoch
+        try:
+            yield
+        finally:
+            counts.completed, counts.processed = actual
+
+
+class ValidationCounts:
+    """How many batches each validation loader has given, which loggers take for the step."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._loop = trainer.fit_loop.epoch_loop.val_loop
+
+    def state_dict(self) -> list[Any]:
+        return [self._loop._has_run, dict(self._loop._seen_batches_per_dataloader)]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        self._loop._has_run, seen = state
+        self._loop._seen_batches_per_dataloader.update(seen)

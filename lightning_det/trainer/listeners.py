@@ -1,0 +1,53 @@
+"""The callbacks and modules whose hooks a Trainer calls, under names that survive from one process to the next."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.trainer.namespaces import is_a, is_lightnings
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+def named_callbacks(trainer: "Trainer", *kinds: str) -> dict[str, Any]:
+    """By class, numbered from the second of a class on, so that names survive the removal of other callbacks."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks_of(trainer):
+        name = type(callback).__name__
+        if not kinds or is_a(callback, *(f"callbacks.{kind}" for kind in kinds)):
+            named[f"{name}[{seen[name]}]" if seen[name] else name] = callback
+        seen[name] += 1
+    return named
+
+
+def callbacks_of(trainer: "Trainer") -> list[Any]:
+    return vars(trainer)["callbacks"]
+
+
+def datamodule_of(trainer: "Trainer") -> Any:
+    return vars(trainer).get("datamodule")
+
+
+def users_objects(trainer: "Trainer") -> dict[str, Any]:
+    return {"": trainer.lightning_module, "datamodule": datamodule_of(trainer), **named_callbacks(trainer)}
+
+
+def users_listeners(trainer: "Trainer") -> dict[str, Any]:
+    """Lightning's own callbacks, and their subclasses, save their state themselves."""
+    callbacks = named_callbacks(trainer).items()
+    return {"": trainer.lightning_module} | {name: item for name, item in callbacks if _is_users(type(item))}
+
+
+def _is_users(kind: type) -> bool:
+    inherited = (base for base in kind.__mro__ if base.__name__ != "Callback")
+    return not kind.__module__.startswith("lightning_det.") and not any(map(is_lightnings, inherited))
+
+
+def is_checkpointer(callback: object) -> bool:
+    return is_a(callback, "callbacks.Checkpoint")
+
+
+def before_checkpointers(callbacks: list[Any]) -> int:
+    """The place at which Lightning would have put one more callback."""
+    return next((number for number, item in enumerate(callbacks) if is_checkpointer(item)), len(callbacks))

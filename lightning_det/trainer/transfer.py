@@ -1,0 +1,47 @@
+"""The hooks that move a batch to its device may draw. A resume at a batch's start runs them again."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.core.phases import Phase, Phases
+from lightning_det.state.generators import ModelGenerators
+from lightning_det.trainer.listeners import datamodule_of
+from lightning_det.trainer.namespaces import in_namespace_of
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class BatchTransfer:
+    """The generators as they were before those hooks."""
+
+    def __init__(self, trainer: "Trainer", phases: Phases, generators: ModelGenerators) -> None:
+        self._trainer, self._phases, self._generators = trainer, phases, generators
+        self._may_draw = False
+        self._before: dict[str, Any] | None = None
+        self._at_save: dict[str, Any] = {}
+
+    def prepare(self) -> None:
+        plain = in_namespace_of(self._trainer, "core.hooks.DataHooks")
+        holders = [item for item in (self._trainer.lightning_module, datamodule_of(self._trainer)) if item is not None]
+        self._may_draw = any(
+            getattr(type(item), hook) is not getattr(plain, hook) for item in holders for hook in _HOOKS
+        )
+
+    def note_batch_start(self) -> None:
+        if self._may_draw:
+            self._before = self._generators.states(self._generators.globals | self._generators.watched())
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return self._before if self._phases.captured.phase is Phase.BATCH_START else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Comes after the generators' own restore."""
+        if self._phases.resuming(Phase.BATCH_START):
+            self._at_save = self._generators.states(self._generators.globals | self._generators.held())
+            self._generators.set_states(state or {})
+
+    def finish_resume(self) -> None:
+        """The batch is on its device again."""
+        self._generators.set_states(self._at_save)
