@@ -1,0 +1,77 @@
+"""All that the callback may change although rule 1 speaks of it. Each function is one allowance, with its reason.
+
+Those for draws take two places whose draws are related in some way without the callback.
+"""
+
+
+def may_become_equal(program, a, b):
+    return _validation_repeats(a, b) or any(_seeded_by_a_stream(program, each.stage, each.source) for each in (a, b))
+
+
+def may_come_apart(program, a, b):
+    return may_become_equal(program, a, b) or _unlike(a, b) or _keyed_by_batch(program, a, b)
+
+
+def may_cover_otherwise(program, stage, number):
+    return _one_order_for_all_ranks(program, stage, number) or _seeded_by_a_stream(program, stage, number)
+
+
+def may_be_called_otherwise(program, call):
+    return _prefetched_in_vain(program, call)
+
+
+def _validation_repeats(a, b):
+    """Validation inside `fit` sees the same randomness in every pass, so that its results can be compared."""
+    return a.stage == b.stage == "val" and "hook" not in (a.what, b.what) and a.turn != b.turn
+
+
+def _unlike(a, b):
+    """Data no longer consumes the model's generators, so unlike consumers meet in one stream only by coincidence."""
+    return a.what != b.what or (a.what in ("step", "hook") and (a.stage, a.source) != (b.stage, b.source))
+
+
+def _keyed_by_batch(program, a, b):
+    """Map-style data keeps its released keys, which are made of the seed, loader, epoch, data rank and batch."""
+    first, second = (program.loaders.get((place.stage, place.source)) for place in (a, b))
+    if a.what != "samples" or not (first.is_map and second.is_map):
+        return False
+    # So the accident of one generator, copied into each rank, worker or epoch, does not happen.
+    if (a.rank, a.worker, a.stage, a.turn) != (b.rank, b.worker, b.stage, b.turn):
+        return True
+    # A key stands in for any seed that is given in a worker or on first use, and cannot know that two were equal.
+    home = first.randomness.home
+    if a.source != b.source and home not in ("global", "held"):
+        return True
+    # A later fit has other keys, unless the script gave it the same seed or a generator that is seeded anew.
+    seeded_alike = program.seed_offset(a.fit) == program.seed_offset(b.fit) is not None
+    return a.fit != b.fit and not seeded_alike and not (home == "held" and program.built != "once")
+
+
+def _seeded_by_a_stream(program, stage, source):
+    """A stream has its own global generators, so a seed that it gives them no longer reaches the rest of the script."""
+    loader = program.loaders.get((stage, source))
+    # Torch's generator also seeds a loader's workers and its shuffle.
+    libraries = {"torch", loader.randomness.library, loader.order.library} if loader else {source}
+    return any(
+        other.randomness.home == "global, seeded each pass" and other.randomness.library in libraries
+        for key, other in program.loaders.items()
+        if key != (stage, source) and not other.workers
+    )
+
+
+def _one_order_for_all_ranks(program, stage, number):
+    """Under a DistributedSampler the ranks slice the order of rank 0's seed, even if the script seeds each apart."""
+    return program.loaders[stage, number].is_map and program.lightning_slices and program.seeds_by_rank
+
+
+def _prefetched_in_vain(program, call):
+    """How far workers get in a pass that is left unfinished is a matter of timing."""
+    if call.name not in ("dataset sample", "collate_fn") or not program.loaders[call.stage, call.loader].workers:
+        return False
+    if call.stage == "val":
+        return program.sanity_check
+    # Lightning starts a reloaded loader twice, and drops the first pass.
+    if program.built.endswith("each epoch") and program.epochs > 1:
+        return True
+    # Beside a stream, Lightning starts the first loader again before it learns that the second has ended too.
+    return call.loader < len(program.train) - 1 and not all(loader.is_map for loader in program.train)

@@ -1,0 +1,22 @@
+"""The callback may change which random numbers are drawn, but not how they are shared, nor what is called."""
+
+import pytest
+from hypothesis import given
+
+from lightning_det import Deterministic
+from tests.differential.effort import looking_at
+from tests.differential.generation import DATASETS, programs
+from tests.differential.oracle import harms
+
+
+# Three short searches are more varied than one: after ten examples, Hypothesis mostly mutates those it has.
+@pytest.mark.parametrize("datasets", DATASETS)
+def test_a_program_means_the_same_with_the_callback(launcher, datasets):
+    @looking_at(10, share=1 / len(DATASETS))
+    @given(programs(DATASETS[datasets]))
+    def check(program):
+        if found := harms(launcher, program, Deterministic):
+            command = f'python -m tests.differential "{program!r}"'
+            raise type(found[0])(f"{found[0]}\nThis runs the program again:\n{command}")
+
+    check()
