@@ -9,7 +9,8 @@ def may_become_equal(program, a, b):
 
 
 def may_come_apart(program, a, b):
-    return may_become_equal(program, a, b) or _unlike(a, b) or _keyed_by_batch(program, a, b)
+    is_keyed = _keyed_by_batch(program, a, b) or _ordered_by_epoch(program, a, b)
+    return is_keyed or _unlike(a, b) or may_become_equal(program, a, b)
 
 
 def may_cover_otherwise(program, stage, number):
@@ -42,9 +43,18 @@ def _keyed_by_batch(program, a, b):
     home = first.randomness.home
     if a.source != b.source and home not in ("global", "held"):
         return True
-    # A later fit has other keys, unless the script gave it the same seed or a generator that is seeded anew.
-    seeded_alike = program.seed_offset(a.fit) == program.seed_offset(b.fit) is not None
+    # A later fit has other keys, unless it starts from the same seed or has a generator that is seeded anew.
+    seeded_alike = program.start_of(a.fit) == program.start_of(b.fit) is not None
     return a.fit != b.fit and not seeded_alike and not (home == "held" and program.built != "once")
+
+
+def _ordered_by_epoch(program, a, b):
+    """An order's released key holds the epoch, so a generator that each reload makes anew does not repeat the order."""
+    if a.what != "order" or a.turn == b.turn or not program.built.endswith("each epoch"):
+        return False
+    loader = program.loaders[a.stage, a.source]
+    shuffles_by_generator = loader.sampler == "shuffle" and loader.generator and not program.lightning_slices
+    return shuffles_by_generator or loader.order.home == "held"
 
 
 def _seeded_by_a_stream(program, stage, source):

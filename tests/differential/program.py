@@ -12,6 +12,10 @@ class _Brief:
         shown = (f"{field.name}={value!r}" for field, value in values if value != field.default)
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    def _repr_pretty_(self, printer, cycle):
+        """Hypothesis would print every field."""
+        printer.text(repr(self))
+
 
 @dataclass(frozen=True, repr=False)
 class Randomness(_Brief):
@@ -73,3 +77,9 @@ class Program(_Brief):
     def seed_offset(self, fit):
         """What the script adds to its seed before this fit, or None if it does not seed."""
         return {"no seed": None, "same seed": 0, "other seed": 1000 * fit}[("same seed", *self.later_fits)[fit]]
+
+    def start_of(self, fit):
+        """The offset of the seed that this fit starts from, or None if it goes on with the numbers of the last."""
+        is_seeded_by_ddp = self.ranks > 1 and self.seeding != "by hand"  # which repeats seed_everything in each fit
+        offset = self.seed_offset(fit)
+        return self.start_of(fit - 1) if offset is None and is_seeded_by_ddp else offset
