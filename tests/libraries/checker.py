@@ -1,6 +1,5 @@
 """What must hold for every pipeline."""
 
-import gc
 from collections import Counter
 
 import pytest
@@ -29,13 +28,9 @@ def _run(function, root, program, ranks, workers):
 
 def _all_fits(root, program, ranks, workers):
     prepare_rank(ranks)
-    outcomes = {}
-    plan = {"stock": {"det": False}, "whole": {}} | {
-        name: {"resume": root / "whole" / f"{name}.ckpt"} for name in SAVES
-    }
-    for name, options in plan.items():
-        outcomes[name] = fit(program, root, workers, name, **options)
-        gc.collect()  # ends this fit's workers before the next one forks its own
+    outcomes = {name: fit(program, root, workers, name, det=name == "whole") for name in ("stock", "whole")}
+    for name in SAVES:
+        outcomes[name] = fit(program, root, workers, name, resume=root / "whole" / f"{name}.ckpt")
     return outcomes
 
 

@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.libraries.checker")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+IMPORTED_BY_A_FIT = ["s3fs", "torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp"]
 
 
 def pytest_ignore_collect(config):
@@ -17,4 +18,4 @@ def pytest_ignore_collect(config):
 def libraries_are_imported_once(request):
     """In the server from which all ranks are forked."""
     modules = {item.module.__name__ for item in request.session.items if item.path.parent == Path(__file__).parent}
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", *sorted(modules)])
+    multiprocessing.set_forkserver_preload([*IMPORTED_BY_A_FIT, *sorted(modules)])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_det import Deterministic
 from tests.support.namespace import pl
@@ -47,8 +48,9 @@ class Saves(pl.Callback):
             self.save(trainer, "epoch's end")
 
     def save(self, trainer, name):
-        self.saved_after[name] = trainer.global_step
-        trainer.save_checkpoint(self.folder / f"{name}.ckpt")
+        if trainer.ckpt_path is None:
+            self.saved_after[name] = trainer.global_step
+            trainer.save_checkpoint(self.folder / f"{name}.ckpt")
 
 
 def prepare_rank(ranks):
@@ -62,8 +64,15 @@ def prepare_rank(ranks):
         )
 
 
+def _end_workers():
+    """Left to the garbage collector, an iterator closes its queues first, and then waits 5 seconds for each worker."""
+    for each in gc.get_objects():
+        if issubclass(type(each), _BaseDataLoaderIter) and hasattr(each, "_shutdown_workers"):
+            each._shutdown_workers()
+
+
 def fit(program, root, workers, name, *, det=True, resume=None, epochs=EPOCHS):
-    """Saves its checkpoints in `root / name`."""
+    """Unless it is a resume, it saves its checkpoints in `root / name`."""
     ranks, said, said_at_start = dist.get_world_size() if dist.is_initialized() else 1, [], []
 
     def note(message, *arguments):
@@ -92,6 +101,7 @@ def fit(program, root, workers, name, *, det=True, resume=None, epochs=EPOCHS):
             **QUIET,
         )
         trainer.fit(model, model.loader() if program.is_handed_to_fit else None, ckpt_path=resume)
+    _end_workers()
     trainer.strategy.barrier()
     report = [getattr(ours[0].report, field) if det else None for field in ("status", "reason", "verified_steps")]
     weights = [parameter.tolist() for parameter in model.parameters()]
