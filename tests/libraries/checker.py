@@ -9,12 +9,15 @@ from tests.libraries.program import SAMPLES, Persistent
 from tests.support.processes import on_ranks
 
 
-def layouts(*programs):
-    """Parametrizes a test with each program, on 1 and 3 ranks, with 0 and 2 workers."""
+def layouts(*programs, on_one_rank=()):
+    """Parametrizes a test with each program, on 1 and 3 ranks, with 0 and 2 workers.
+
+    Three ranks cost three times as much, so variants that share their samples out as another does are `on_one_rank`.
+    """
     cases = [
         pytest.param(program, ranks, workers, id=f"{program.__name__}-{ranks}ranks-{workers}workers")
-        for program in programs
-        for ranks in (1, 3)
+        for program in (*programs, *on_one_rank)
+        for ranks in ((1, 3) if program in programs else (1,))
         for workers in ((2,) if issubclass(program, Persistent) else (0, 2))
     ]
     return pytest.mark.parametrize(("program", "ranks", "workers"), cases)

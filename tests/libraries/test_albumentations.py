@@ -39,7 +39,7 @@ class Unseeded(Seeded):
     seed = None
 
 
-@layouts(Seeded, SeededPersistent)
+@layouts(Seeded, on_one_rank=[SeededPersistent])
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)
 

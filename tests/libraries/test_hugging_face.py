@@ -98,7 +98,16 @@ class UnseededInterleave(Interleaved):
     seed = None
 
 
-@layouts(MapStyle, Streaming, Shuffled, SetsEpoch, SetsEpochPersistent, SplitBySample, Interleaved, InStatefulLoader)
+@layouts(
+    MapStyle,
+    Streaming,
+    Shuffled,
+    SetsEpoch,
+    SetsEpochPersistent,
+    SplitBySample,
+    Interleaved,
+    on_one_rank=[InStatefulLoader],
+)
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)
 

@@ -90,7 +90,7 @@ class UnseededMix(Dynamic):
         return CutSet.mux(super().cuts(), super().cuts(), seed="trng")
 
 
-@layouts(Simple, Bucketing, Dynamic, DynamicBucketing, DynamicBucketingPersistent, InTheWorkers)
+@layouts(Simple, DynamicBucketing, InTheWorkers, on_one_rank=[Bucketing, Dynamic, DynamicBucketingPersistent])
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)
 

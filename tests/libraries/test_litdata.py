@@ -94,7 +94,13 @@ class ParallelRestored(RestoresItsLoader, Parallel):
 
 
 @layouts(
-    Single, SinglePersistent, Combined, Parallel, ParallelCycling, SingleRestored, CombinedRestored, ParallelRestored
+    Single,
+    Combined,
+    Parallel,
+    SingleRestored,
+    CombinedRestored,
+    ParallelRestored,
+    on_one_rank=[SinglePersistent, ParallelCycling],
 )
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)

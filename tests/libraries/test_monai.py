@@ -56,7 +56,7 @@ class SetsDeterminismPersistent(Persistent, SetsDeterminism):
     pass
 
 
-@layouts(Seeded, InItsLoader, SetsDeterminism, SetsDeterminismPersistent)
+@layouts(Seeded, InItsLoader, on_one_rank=[SetsDeterminism, SetsDeterminismPersistent])
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)
 

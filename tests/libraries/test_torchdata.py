@@ -84,6 +84,6 @@ class WeightedNodes(Nodes):
         return nodes.MultiNodeWeightedSampler(sources, {"low": 0.7, "high": 0.3}, seed=3)
 
 
-@layouts(MapStyle, MapStylePersistent, Stream, Nodes, NodesInProcesses, WeightedNodes)
+@layouts(MapStyle, Stream, Nodes, on_one_rank=[MapStylePersistent, NodesInProcesses, WeightedNodes])
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)

@@ -105,7 +105,15 @@ class ShardsShuffledByTheClock(DetShuffle):
         return wds.DataPipeline(*shards, wds.tarfile_to_samples(), wds.decode(), wds.to_tuple("npy"), wds.batched(4))
 
 
-@layouts(Shuffle, DetShuffle, DetShufflePersistent, InWebLoader, InWebLoaderPersistent, Resampled, ResampledPersistent)
+@layouts(
+    Shuffle,
+    DetShuffle,
+    DetShufflePersistent,
+    InWebLoader,
+    Resampled,
+    ResampledPersistent,
+    on_one_rank=[InWebLoaderPersistent],
+)
 def test_keeps_its_meaning_and_resumes(tmp_path, program, ranks, workers):
     assert_unharmed_and_exact(tmp_path, program, ranks, workers)
 
