@@ -1,4 +1,4 @@
-"""A copy of the user's DataLoader, with the same workers and options, that loads finished batches."""
+"""A copy of the user's DataLoader, with the same workers and options, that loads one finished batch for each task."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from lightning_det.data.keyed_batches import KeyedBatches, Task
+from lightning_det.data.keying import PassKeys
 from lightning_det.data.worker_signals import outlast_stop_signals
 
 
-def defined_by(loader: Any, method: str) -> str:
-    """The package whose class gives `loader` this method."""
-    owner = next(kind for kind in type(loader).__mro__ if method in vars(kind))
-    return owner.__module__.partition(".")[0]
+def stop_workers(loader: DataLoader) -> None:
+    iterator: Any = vars(loader).get("_iterator")
+    vars(loader)["_iterator"] = None
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
 
 
 def _unchanged(batch: Any) -> Any:
@@ -32,15 +35,24 @@ class _WorkerStart:
         keyed.start_worker(lambda: self.users_init and self.users_init(worker_id))
 
 
+class _Tasks:
+    """The copy's sampler. PyTorch may ask for its iterator twice, and must get the same pass."""
+
+    def __init__(self) -> None:
+        self.current: Iterator[Task] = iter(())
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.current
+
+
 class BatchLoader:
-    def __init__(self, loader: DataLoader, dataset: Any, sampler: Any) -> None:
-        own_iterator = defined_by(loader, "_get_iterator") not in ("torch", "torchdata")
-        self._loader = object.__new__(type(loader) if own_iterator else DataLoader)
-        self._worker_seeds = torch.Generator()
+    def __init__(self, loader: DataLoader, batches: KeyedBatches) -> None:
+        self._loader = object.__new__(DataLoader)
+        self._tasks, self._worker_seeds = _Tasks(), torch.Generator()
         vars(self._loader).update(
             vars(loader),
-            dataset=dataset,
-            sampler=sampler,
+            dataset=batches,
+            sampler=self._tasks,
             batch_sampler=None,
             batch_size=None,
             drop_last=False,
@@ -50,12 +62,10 @@ class BatchLoader:
             _iterator=None,
         )
 
-    def start(self, worker_key: int) -> Iterator[Any]:
-        self._worker_seeds.manual_seed(worker_key)
-        return DataLoader.__iter__(self._loader)
+    def start(self, tasks: Iterator[Task], keys: PassKeys) -> Iterator[Any]:
+        self._tasks.current = tasks
+        self._worker_seeds.manual_seed(keys.workers(persistent=self._loader.persistent_workers))
+        return iter(self._loader)
 
     def stop_workers(self) -> None:
-        iterator: Any = self._loader._iterator
-        self._loader._iterator = None
-        if hasattr(iterator, "_shutdown_workers"):
-            iterator._shutdown_workers()
+        stop_workers(self._loader)

@@ -8,3 +8,4 @@ class Confirmation:
     compared: str | None = None  # in words, where anything was
     differing: tuple[str, ...] = ()  # the loaders that gave something else
     excuse: str | None = None  # why that need not be other data, with the way out
+    flaw: str | None = None  # why the recorded steps are nothing to go by

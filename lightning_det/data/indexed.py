@@ -1,149 +1,198 @@
 """Map-style loading: an order from one key, each batch from another, and a resume that only skips indices."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, Subset, TensorDataset, default_collate
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
+import torch
+from torch.utils.data import DataLoader
 
+from lightning_det.data.batch_digests import BatchDigest
 from lightning_det.data.batch_loader import BatchLoader
-from lightning_det.data.drift import Drift
+from lightning_det.data.confirmation import Confirmation
+from lightning_det.data.keyed_batches import KeyedBatches, Task
 from lightning_det.data.keying import PassKeys
-from lightning_det.data.loader import Cursor, KeyedLoader, Site
-from lightning_det.objects.generators import Generators, Lane, preserved, seed, seed_by_name
+from lightning_det.data.loader import TRAIN, Cursor, ResumableLoader, Surroundings
+from lightning_det.data.samplers import Samplers
+from lightning_det.fingerprint import fingerprint
+from lightning_det.objects.generators import Generators
 from lightning_det.objects.keys import derive
-from lightning_det.objects.search import attributes_of, find_generators, walk
+from lightning_det.objects.plain import NotPlainError, pack, unpack
+from lightning_det.objects.search import find_generators, walk
 
-# These samplers read nothing that training changes, so drawing ahead is invisible and saves switching generators.
-_PREDICTABLE_PACKAGES = ("torch.", "torchdata.", "lightning_fabric.", "lightning.fabric.")
-_BATCHES_AHEAD = 64
-
-Task = tuple[PassKeys, int, Any]
+_LARGEST_INDICES_BYTES = 2**16
+_READS_THE_MODEL = "the data reads the model, so its batches cannot be compared with those before the checkpoint"
 
 
-class KeyedBatches(Dataset):
-    """Loads and collates one batch under its key, in whichever process is asked."""
+class IndexedLoader(ResumableLoader):
+    """A cursor's record has the pass's private `keys`, its `length`, and its first batch in this process.
 
-    def __init__(self, loader: DataLoader) -> None:
-        self.source = loader.dataset
-        self._fetcher = _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
-        self._moment: int | None = None
-        self._private: Generators = {}
-        self._may_draw = loader.collate_fn is not default_collate or not _only_indexes_tensors(loader.dataset)
+    That is the batch of `number`, with its `indices` and its `digest`.
+    """
 
-    def roots(self) -> dict[str, Any]:
-        return {"dataset": self.source, "collate_fn": self._fetcher.collate_fn}
-
-    def start_worker(self, users_init: Callable[[], Any]) -> None:
-        self._moment = None
-        users_init()
-
-    def __getitem__(self, task: Task) -> Any:
-        if not self._may_draw:
-            return self._fetcher.fetch(task[2])
-        if task[0].moment == self._moment:
-            return self._load(*task)
-        self._moment = task[0].moment
-        self._private = find_generators(self.roots())
-        batch = self._load(*task)
-        known, self._private = self._private, find_generators(self.roots())
-        # A generator that the dataset made on first use has served this batch without a key.
-        return batch if self._private.keys() <= known.keys() else self._load(*task)
-
-    def _load(self, keys: PassKeys, number: int, indices: Any) -> Any:
-        shared = keys.global_generators()
-        with preserved([*shared.values(), *self._private.values()]):
-            seed_by_name(shared, keys.augmentation(number))
-            for name, generator in self._private.items():
-                seed(generator, derive(keys.of_private(name), keys.seeds.data_rank, number))
-            return self._fetcher.fetch(indices)
-
-
-def _only_indexes_tensors(dataset: Any) -> bool:
-    """Such a dataset runs no user code, and feeds the small models on which switching generators would show."""
-    if "__getitems__" in getattr(dataset, "__dict__", ()):
-        return False
-    if type(dataset) is Subset:
-        return type(dataset.indices) in (list, range, Tensor) and _only_indexes_tensors(dataset.dataset)
-    return type(dataset) is TensorDataset and all(type(tensor) is Tensor for tensor in dataset.tensors)
-
-
-class _Tasks:
-    """The batch loader's sampler. PyTorch may ask for its iterator twice, and must get the same pass."""
-
-    def __init__(self) -> None:
-        self.current: Iterator[Task] = iter(())
-
-    def __iter__(self) -> Iterator[Task]:
-        return self.current
-
-
-class IndexedLoader(KeyedLoader):
-    batch_loader: BatchLoader
-
-    def __init__(self, loader: DataLoader, site: Site) -> None:
-        super().__init__(loader, site)
+    def __init__(self, loader: DataLoader, number: int, surroundings: Surroundings) -> None:
+        super().__init__(loader, number, surroundings)
         self._dataset = KeyedBatches(loader)
-        self._tasks = _Tasks()
-        self.batch_loader = BatchLoader(loader, self._dataset, self._tasks)
-        self._sampler = loader._index_sampler
-        self._samplers = _samplers_within(self._sampler)
-        self.drift = Drift(self._samplers, loader.dataset)
+        self._batch_loader = BatchLoader(loader, self._dataset)
+        self._samplers = Samplers(loader._index_sampler, loader.dataset, surroundings.seeds().device)
+        self._latest = self.cursor
+        self._resumed: Cursor | None = None
+        self._is_resuming = False
 
-    def roots(self) -> dict[str, Any]:
-        return {"generator": self.loader.generator, **self._dataset.roots(), "sampler": self._sampler}
+    def _roots(self) -> dict[str, Any]:
+        return {"generator": self.loader.generator, **self._dataset.roots(), "sampler": self._samplers.outermost}
+
+    def generators(self) -> Generators:
+        return {f"{self.name}.{name}": generator for name, generator in find_generators(self._roots()).items()}
 
     def cursor_after(self, epoch: int, batches: int) -> Cursor:
-        length = _length(self._sampler) or batches + 1
+        length = len(self._samplers) or batches + 1
         turn = max(batches - 1, 0) // length
         return Cursor(epoch, turn, batches - turn * length)
 
-    def _batches(self, keys: PassKeys) -> Generator[Any, None, None]:
-        epoch, turn, skipped, drift, _ = self.cursor
-        self._tasks.current = self._order(keys, skipped)
-        for offset, batch in enumerate(self.batch_loader.start(self._worker_key(keys)), skipped + 1):
-            self.cursor = Cursor(epoch, turn, offset, drift)
-            yield batch
+    def stored(self, cursor: Cursor) -> tuple[Any, ...]:
+        record = dict(cursor.record or {})
+        if isinstance(record.get("digest"), BatchDigest):
+            record["digest"] = record["digest"].result()
+        return (*cursor[:-1], record)
 
-    def _order(self, keys: PassKeys, skipped: int) -> Iterator[Task]:
-        samplers = self._samplers.values()
-        order = keys.order(sliced_by_rank=any(isinstance(sampler, DistributedSampler) for sampler in samplers))
-        shared, private = keys.global_generators(), find_generators(self.roots())
-        lane_keys = {name: derive(order, name) for name in shared}
-        lane_keys |= {name: derive(keys.of_private(name), "order") for name in private}
-        lane = Lane(shared | private, lane_keys)
-        predictable = all(type(sampler).__module__.startswith(_PREDICTABLE_PACKAGES) for sampler in samplers)
-        length = _length(self._sampler)
-        with lane.running():
-            indices = iter(self._sampler)
-            deque(islice(indices, skipped), maxlen=0)
-        number = skipped
-        while True:
-            # Asking past the last batch runs the sampler's own ending, as prefetching workers would.
-            wanted = _BATCHES_AHEAD if predictable else 2 if number + 1 == length else 1
-            with lane.running():
-                drawn = [list(batch) if type(batch) is list else batch for batch in islice(indices, wanted)]
-            for batch in drawn:
-                yield keys, number, batch
-                number += 1
-            if len(drawn) < wanted:
-                return
+    def left_behind(self) -> dict[str, Any]:
+        return {"drift": self._samplers.drift(), "last": self.stored(self._latest._replace(drift=self._small_drift()))}
 
-
-def _length(sampler: Any) -> int | None:
-    try:
-        return len(sampler)
-    except (TypeError, NotImplementedError):
+    def _small_drift(self) -> Any:
+        """The last pass's drift serves only a comparison, and is not worth much room."""
+        with suppress(NotPlainError):
+            pack(list((self._latest.drift or {}).values()), _LARGEST_INDICES_BYTES)
+            return self._latest.drift or {}
         return None
 
+    def resume_at(self, cursor: Cursor) -> None:
+        self.cursor = self._latest = self._resumed = cursor
+        self._is_resuming = cursor.turn >= 0
+        self._samplers.restore(cursor.drift)
 
-def _samplers_within(sampler: Any) -> dict[str, Any]:
-    """Any iterable may serve as a sampler, so those that are no `Sampler` are known by their attribute's name."""
-    return {
-        name: value
-        for name, value, _ in walk({"sampler": sampler})
-        if isinstance(value, Sampler) or (name.endswith("sampler") and attributes_of(value))
-    }
+    def resume_after(self, left: dict[str, Any]) -> None:
+        self._latest = self._resumed = Cursor(*left.get("last", self.cursor))
+        self._samplers.restore(left.get("drift"))
+
+    def rewind(self, epoch: int) -> None:
+        self.cursor, self._is_resuming = Cursor(epoch), False
+
+    def note_change(self) -> None:
+        """The next pass starts new workers, which see the dataset as it is then."""
+        self.close()
+        if self._latest.record:
+            self._latest.record.pop("indices", None)
+
+    def close(self) -> None:
+        self._batch_loader.stop_workers()
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._is_resuming:
+            self.cursor = Cursor(self.cursor.epoch, self.cursor.turn + 1, 0, self._samplers.drift())
+        self._is_resuming = False
+        earlier = self.cursor.record or {}
+        record = earlier | {"keys": earlier.get("keys") or self._private_keys()}
+        self.cursor = self._latest = self.cursor._replace(record=record)
+        return self._batches(self.cursor)
+
+    def _private_keys(self) -> dict[str, int]:
+        followed = self.surroundings.generator_keys.follow(self.generators())
+        return {name.removeprefix(f"{self.name}."): key for name, key in followed.items()}
+
+    def _keys(self, cursor: Cursor) -> PassKeys:
+        stage, seeds, private = self.surroundings.stage, self.surroundings.seeds(), cursor.record["keys"]
+        # PyTorch seeds workers from `generator=`, so loaders that are paired by it share their workers' draws.
+        order = batches = derive(stage, private.get("generator", self.number))
+        if seeds.version > 1 and "generator" in private:
+            known = self.surroundings.generator_keys.keys
+            is_second = private["generator"] in (
+                known.get(f"{stage}[{other}].generator") for other in range(self.number)
+            )
+            order = derive(stage, self.number) if is_second or f"{self.name}.generator" in seeds.apart else order
+            batches = order if is_second and not self.loader.num_workers else batches
+        return PassKeys(seeds, self.number, order, batches, derive(stage, cursor.epoch, cursor.turn), private)
+
+    def _batches(self, start: Cursor) -> Iterator[Any]:
+        keys, record = self._keys(start), start.record
+        for offset, batch in enumerate(self._batch_loader.start(self._tasks(keys, start), keys), start.offset + 1):
+            if "digest" not in record and self.surroundings.stage == TRAIN:
+                record["digest"] = BatchDigest(batch)
+            self.cursor = self._latest = Cursor(start.epoch, start.turn, offset, start.drift, record)
+            yield batch
+
+    def _tasks(self, keys: PassKeys, start: Cursor) -> Iterator[Task]:
+        number, record = start.offset, start.record
+        batches = self._samplers.batches(keys, find_generators(self._roots()))
+        drawn = batches.take(1) if number else batches.take_next(0)
+        if number > record.get("number", 0) and not self._continues_by_itself(start, drawn):
+            batches.skip(number - record.get("number", 0) - 1)
+            drawn = batches.take_next(number)
+        else:
+            record |= {"number": number, "indices": _packed(drawn), "length": record.get("length", len(self._samplers))}
+            record.pop("digest", None)
+        while drawn:
+            for indices in drawn:
+                yield keys, number, indices
+                number += 1
+            drawn = batches.take_next(number)
+
+    def _continues_by_itself(self, cursor: Cursor, drawn: list[Any]) -> bool:
+        """As a sampler does that starts from the consumed samples in the checkpoint. Torch's own never do."""
+        record = cursor.record
+        return self._has_only_the_rest(cursor) or not (self._samplers.are_torchs or _begins_alike(record, drawn))
+
+    def _has_only_the_rest(self, cursor: Cursor) -> bool:
+        return (
+            cursor.offset > 0 and len(self._samplers) + cursor.offset == cursor.record.get("length", 0) > cursor.offset
+        )
+
+    def confirm(self, *, thorough: bool) -> Confirmation:
+        cursor, self._resumed = self._resumed, None
+        record = cursor.record if cursor else None
+        if not (thorough and cursor and record and record.get("indices") and "digest" in record):
+            return Confirmation()
+        if self._has_only_the_rest(cursor):
+            return Confirmation()
+        in_order = self._has_its_order(cursor) if self._samplers.can_be_tried and cursor.drift is not None else None
+        if in_order is not False and self._gives_its_first_batch(cursor):
+            return Confirmation(f"the {'order and the ' * bool(in_order)}first batch of the pass over {self.name}")
+        reads_model = any(value is self.surroundings.model for _, value, _ in walk(self._roots()))
+        return Confirmation(None, (self.name,), _READS_THE_MODEL if reads_model else None)
+
+    def _has_its_order(self, cursor: Cursor) -> bool | None:
+        """None for a sampler that seems to have gone to its position by itself."""
+        samplers, record = self._samplers, cursor.record
+        with samplers.on_trial():
+            samplers.restore(cursor.drift)
+            batches = samplers.batches(self._keys(cursor), find_generators(self._roots()))
+            drawn, left = batches.take(1), record["length"] - cursor.offset
+            if _begins_alike(record, drawn):
+                return len(samplers) in (record["length"], record["length"] - record["number"])
+            if samplers.are_torchs or not record["length"]:
+                return False
+            return None if len(drawn) + batches.skip(record["length"]) in (left, left or record["length"]) else False
+
+    def _gives_its_first_batch(self, cursor: Cursor) -> bool:
+        keys, record = self._keys(cursor), cursor.record
+        task = keys, record["number"], unpack(record["indices"], torch.device("cpu"))[0]
+        try:
+            [batch] = self._batch_loader.start(iter([task]), keys)
+        except LookupError:  # the dataset has shrunk
+            return False
+        finally:
+            self.close()
+        return BatchDigest(batch).result() == record["digest"]
+
+
+def _packed(drawn: list[Any]) -> Any:
+    """None where the indices are objects, as lhotse's are."""
+    with suppress(NotPlainError):
+        return pack(drawn[:1], _LARGEST_INDICES_BYTES)
+    return None
+
+
+def _begins_alike(record: dict[str, Any], drawn: list[Any]) -> bool:
+    if not record.get("indices"):
+        return True
+    return fingerprint(unpack(record["indices"], torch.device("cpu"))) == fingerprint(drawn[:1])

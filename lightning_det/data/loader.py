@@ -1,16 +1,15 @@
-"""What every keyed loader has: passes, their keys, and a cursor to resume at."""
+"""What is iterated in the place of each of the user's loaders, which stay as they are."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_det.data.batch_loader import BatchLoader
-from lightning_det.data.drift import Drift
-from lightning_det.data.keying import PassKeys, Seeds
+from lightning_det.data.confirmation import Confirmation
+from lightning_det.data.keying import Seeds
 from lightning_det.objects.generator_keys import GeneratorKeys
 from lightning_det.objects.generators import Generators
-from lightning_det.objects.keys import derive
-from lightning_det.objects.search import find_generators
+
+TRAIN, VAL = "train", "val"
 
 
 class Cursor(NamedTuple):
@@ -19,85 +18,66 @@ class Cursor(NamedTuple):
     epoch: int
     turn: int = -1
     offset: int = 0
-    drift: dict[tuple[str, str], Any] | None = None  # as the pass began
-    stream: Any = None
+    drift: Any = None  # how the sampler or the stream differed, as the pass began, from how it was built
+    record: Any = None  # what else is known of the pass
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where a loader stands in a run."""
+@dataclass
+class Surroundings:
+    """What the loaders of one loop share."""
 
     stage: str
-    number: int
-    seeds: Seeds
-    generator_keys: GeneratorKeys = field(compare=False)
+    seeds: Callable[[], Seeds]
+    model: Any
+    shows_progress: bool = False
+    generator_keys: GeneratorKeys = field(default_factory=GeneratorKeys)
+    stream_keys: dict[str, int] = field(default_factory=dict)  # of this epoch
 
-    def qualified(self, generators: Generators) -> Generators:
-        return {f"{self.stage}[{self.number}].{name}": generator for name, generator in generators.items()}
 
+class ResumableLoader:
+    """A resume calls `resume_at` or `resume_after`, then `confirm`, and only then iterates."""
 
-class KeyedLoader:
-    """Iterated in the place of the user's loader, which stays as it is."""
-
-    drift: Drift
-    batch_loader: BatchLoader | None = None
-
-    def __init__(self, loader: Any, site: Site) -> None:
-        self.loader = loader
-        self.site = site
+    def __init__(self, loader: Any, number: int, surroundings: Surroundings) -> None:
+        self.loader, self.number, self.surroundings = loader, number, surroundings
+        self.name = f"{surroundings.stage}[{number}]"
         self.cursor = Cursor(0)
-        self._resuming = False
 
-    def roots(self) -> dict[str, Any]:
-        """Where the user's generators may be."""
+    def generators(self) -> Generators:
+        """The user's own, under names that tell the loader too."""
         raise NotImplementedError
 
-    def _batches(self, keys: PassKeys) -> Generator[Any, None, None]:
-        """The batches from `self.cursor` on, which moves along."""
+    def stored(self, cursor: Cursor) -> tuple[Any, ...]:
+        """A cursor that this loader has had, as plain data."""
         raise NotImplementedError
 
-    @property
-    def outlives_its_pass(self) -> bool:
-        """Whether the next epoch depends on where this one stopped, in a way that attributes do not show."""
-        return False
+    def left_behind(self) -> dict[str, Any]:
+        """What an ended epoch leaves to the next, as plain data."""
+        raise NotImplementedError
+
+    def resume_at(self, cursor: Cursor) -> None:
+        raise NotImplementedError
+
+    def resume_after(self, left: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def confirm(self, *, thorough: bool) -> Confirmation:
+        """Goes to the position. With `thorough`, it loads a batch even where only the comparison needs one."""
+        raise NotImplementedError
 
     def cursor_after(self, epoch: int, batches: int) -> Cursor:
         return Cursor(epoch, 0, batches)
 
-    def generators(self) -> Generators:
-        return self.site.qualified(find_generators(self.roots()))
-
     def rewind(self, epoch: int) -> None:
-        self.cursor, self._resuming = Cursor(epoch), False
+        self.cursor = Cursor(epoch)
 
-    def move_to(self, cursor: Cursor) -> None:
-        self.cursor, self._resuming = cursor, cursor.turn >= 0
-        self.drift.restore(cursor.drift or {}, self.site.seeds.device)
+    def note_change(self) -> None:
+        """A hook has changed the user's loader or its data."""
 
     def close(self) -> None:
-        """Ends the pass and its workers. The next pass starts new ones, which see the dataset as it is then."""
-        if self.batch_loader:
-            self.batch_loader.stop_workers()
+        """Ends the pass and its workers."""
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._resuming:
-            self.cursor = Cursor(self.cursor.epoch, self.cursor.turn + 1, 0, self.drift.capture())
-        self._resuming = False
-        return self._batches(self._pass_keys())
-
-    def _pass_keys(self) -> PassKeys:
-        site, found = self.site, find_generators(self.roots())
-        qualified = site.qualified(found)
-        keys = site.generator_keys.follow(qualified)
-        private = {name: keys[full] for name, full in zip(found, qualified, strict=True) if full in keys}
-        # PyTorch seeds workers from `generator=`, so loaders that are paired by it share their augmentations too.
-        identity = derive(site.stage, private.get("generator", site.number))
-        return PassKeys(site.seeds, identity, derive(site.stage, self.cursor.epoch, self.cursor.turn), private)
-
-    def _worker_key(self, keys: PassKeys) -> int:
-        # Persistent workers keep their seed, so it must not depend on the epoch in which they were started.
-        moment = 0 if self.loader.persistent_workers else keys.moment
-        return derive("workers", keys.seeds.own, keys.loader, moment)
+        raise NotImplementedError

@@ -1,51 +1,58 @@
-"""The keyed loaders of one loop, and their position as the loop sees it."""
+"""The loaders of one loop, and their position as the loop sees it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_det.data.keying import Seeds
-from lightning_det.data.kinds import keyed
-from lightning_det.data.loader import Cursor, KeyedLoader, Site
-from lightning_det.objects.generator_keys import GeneratorKeys
-from lightning_det.objects.generators import Generators
+from lightning_det.data.confirmation import Confirmation
+from lightning_det.data.indexed import IndexedLoader
+from lightning_det.data.kinds import resumable
+from lightning_det.data.loader import Cursor, ResumableLoader, Surroundings
+from lightning_det.objects.generators import Generators, skip_one
 
 # Lightning may hold one prefetched batch, and one more whose step has not begun.
 _LOOK_BACK = 3
 
 
 class LoaderGroup:
-    def __init__(self, stage: str) -> None:
-        self.stage = stage
-        self.loaders: list[KeyedLoader] = []
-        self.generator_keys = GeneratorKeys()
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
+        self.loaders: list[ResumableLoader] = []
         self.pulled = 0
-        self._at_opening: dict[str, Any] = {}
         self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=_LOOK_BACK)
-        self._resume: dict[str, Any] | None = None
+        self._is_resuming = False
 
-    def attach(self, loaders: Sequence[Any], seeds: Seeds) -> None:
-        self.close()
-        sites = (Site(self.stage, number, seeds, self.generator_keys) for number in range(len(loaders)))
-        self.loaders = list(map(keyed, loaders, sites))
-        self.generator_keys.enrol(self.generators())
+    def attach(self, loaders: Sequence[Any]) -> None:
+        """A loader that is given again keeps what it has carried so far."""
+        earlier = {(item.number, id(item.loader)): item for item in self.streams}
+        kept = [earlier.get((number, id(loader))) for number, loader in enumerate(loaders)]
+        for loader in (item for item in self.loaders if item not in kept):
+            loader.close()
+        self.loaders = [
+            kept[number] or resumable(item, number, self.surroundings) for number, item in enumerate(loaders)
+        ]
+        self.surroundings.generator_keys.enrol(self.keyed_generators())
         self._before_pulls.clear()
 
-    def generators(self) -> Generators:
-        return {name: generator for loader in self.loaders for name, generator in loader.generators().items()}
+    @property
+    def streams(self) -> list[ResumableLoader]:
+        return [loader for loader in self.loaders if not isinstance(loader, IndexedLoader)]
 
-    def open(self, epoch: int) -> None:
-        """Starts an epoch, or goes on with the one that `restore` was given."""
-        resume, self._resume = self._resume, None
-        self._at_opening = resume or self.capture(None)
-        self.pulled = resume["pulled"] if resume else 0
+    def keyed_generators(self) -> Generators:
+        return _generators([loader for loader in self.loaders if isinstance(loader, IndexedLoader)])
+
+    def generators_of_streams(self) -> Generators:
+        return _generators(self.streams)
+
+    def open(self, epoch: int, stream_keys: Callable[[], dict[str, int]]) -> None:
+        """Starts an epoch, or goes on with the one that was restored."""
         self._before_pulls.clear()
-        for number, loader in enumerate(self.loaders):
-            loader.rewind(epoch)
-            if resume and len(resume["cursors"]) == len(self.loaders):
-                loader.move_to(Cursor(*resume["cursors"][number]))
-            elif resume:
-                loader.move_to(loader.cursor_after(epoch, self.pulled))
+        if not self._is_resuming:
+            self.pulled = 0
+            for loader in self.loaders:
+                loader.rewind(epoch)
+            self.surroundings.stream_keys = stream_keys() if self.streams else {}
+        self._is_resuming = False
 
     def note_pull(self) -> None:
         self._before_pulls.append((self.pulled, [loader.cursor for loader in self.loaders]))
@@ -54,47 +61,48 @@ class LoaderGroup:
         for loader in self.loaders:
             loader.close()
 
-    def capture_keys(self) -> dict[str, int]:
-        self.generator_keys.follow(self.generators())
-        return dict(self.generator_keys.keys)
+    def use_up_generators(self) -> None:
+        """Keyed use leaves a generator as it was, and a later fit that is given it again would repeat this one."""
+        for generator in {id(item): item for item in self.keyed_generators().values()}.values():
+            skip_one(generator)
+
+    def stored_keys(self) -> dict[str, int]:
+        self.surroundings.generator_keys.follow(self.keyed_generators())
+        return dict(self.surroundings.generator_keys.keys)
 
     def restore_keys(self, keys: dict[str, int]) -> None:
-        self.generator_keys.load(keys)
-        self.generator_keys.enrol(self.generators())
+        self.surroundings.generator_keys.load(keys)
+        self.surroundings.generator_keys.enrol(self.keyed_generators())
 
-    def capture(self, consumed: int | None) -> dict[str, Any]:
+    def stored_position(self, consumed: int | None) -> dict[str, Any]:
         """The position after `consumed` batches of the epoch, or with None, what an ended epoch left behind."""
         if consumed is None:
-            return {"ended": [self._left_behind(number) for number in range(len(self.loaders))]}
-        if consumed == 0:
-            return self._at_opening
+            return {"ended": [loader.left_behind() for loader in self.loaders]}
         cursors = dict(self._before_pulls).get(consumed, [loader.cursor for loader in self.loaders])
-        return {"pulled": consumed, "cursors": list(map(tuple, cursors))}
+        stored = [loader.stored(cursor) for loader, cursor in zip(self.loaders, cursors, strict=True)]
+        return {"pulled": consumed, "cursors": stored, "stream_keys": dict(self.surroundings.stream_keys)}
 
-    def _left_behind(self, number: int) -> dict[str, Any]:
-        loader = self.loaders[number]
-        if loader.outlives_its_pass and self._before_pulls:
-            return {"before_last_pull": tuple(self._before_pulls[-1][1][number])}
-        return {"drift": loader.drift.capture()}
-
-    def restore(self, position: dict[str, Any]) -> None:
-        if "ended" not in position:
-            self._resume = position
+    def restore_position(self, position: dict[str, Any], epoch: int, stream_keys: Callable[[], dict[str, int]]) -> None:
+        if "ended" in position:
+            for loader, left in zip(self.loaders, position["ended"], strict=False):
+                loader.resume_after(left)
             return
-        for loader, left in zip(self.loaders, position["ended"], strict=False):
-            loader.drift.restore(left.get("drift", {}), loader.site.seeds.device)
-        if any("before_last_pull" in left for left in position["ended"]):
-            self._repeat_last_pull(position["ended"])
+        self.pulled, self._is_resuming = position["pulled"], True
+        self.surroundings.stream_keys = position.get("stream_keys") or (stream_keys() if self.streams else {})
+        fits = len(position["cursors"]) == len(self.loaders)
+        for number, loader in enumerate(self.loaders):
+            loader.resume_at(Cursor(*position["cursors"][number]) if fits else loader.cursor_after(epoch, self.pulled))
 
-    def _repeat_last_pull(self, ended: list[dict[str, Any]]) -> None:
-        """Loading a state leaves many loaders waiting to resume. One real pull leaves them as the epoch did."""
-        repeated = [
-            (loader, Cursor(*left["before_last_pull"]))
-            for loader, left in zip(self.loaders, ended, strict=False)
-            if "before_last_pull" in left
-        ]
-        for loader, cursor in repeated:
-            loader.move_to(cursor)
-        self.note_pull()
-        for loader, _ in repeated:
-            next(iter(loader), None)
+    def confirm(self, *, thorough: bool) -> Confirmation:
+        found = [loader.confirm(thorough=thorough) for loader in self.loaders]
+        differing = [each for each in found if each.differing]
+        excuses = [each.excuse for each in differing]
+        return Confirmation(
+            " and ".join(each.compared for each in found if each.compared) or None,
+            tuple(name for each in differing for name in each.differing),
+            excuses[0] if excuses and all(excuses) else None,
+        )
+
+
+def _generators(loaders: list[ResumableLoader]) -> Generators:
+    return {name: generator for loader in loaders for name, generator in loader.generators().items()}

@@ -22,6 +22,8 @@ HOST_GENERATORS: Generators = {
     "numpy": np.random.mtrand._rand,
     "torch": torch.default_generator,
 }
+# While a stream keeps a global generator for its threads, its stand-in here holds the state of everyone else.
+STAND_INS: Generators = {}
 _PYTHON_STATE = struct.Struct("<625I")
 
 
@@ -45,10 +47,10 @@ def global_generators(device: torch.device) -> Generators:
     """The generators that code on this rank uses when it names none."""
     if device.type == "cuda":
         torch.cuda.init()
-        return {**HOST_GENERATORS, "cuda": torch.cuda.default_generators[device.index or 0]}
+        return {**HOST_GENERATORS, **STAND_INS, "cuda": torch.cuda.default_generators[device.index or 0]}
     if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state"):
-        return {**HOST_GENERATORS, device.type: _AcceleratorGenerator(device)}
-    return dict(HOST_GENERATORS)
+        return {**HOST_GENERATORS, **STAND_INS, device.type: _AcceleratorGenerator(device)}
+    return HOST_GENERATORS | STAND_INS
 
 
 def _bits_of(generator: Any) -> Any:
@@ -106,6 +108,16 @@ def digest(generator: Any) -> int:
     return fingerprint(state)
 
 
+def skip_one(generator: Any) -> None:
+    """Moves it on, and leaves its initial seed."""
+    if isinstance(generator, torch.Generator):
+        torch.rand((), generator=generator, device=generator.device)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.random_raw()
+    elif not isinstance(generator, _AcceleratorGenerator):
+        generator.random()
+
+
 def seed_by_name(generators: Mapping[str, Any], key: int) -> None:
     """Gives each its own subkey: with one seed, the libraries' Mersenne Twisters would make one stream."""
     for name, generator in generators.items():
@@ -121,25 +133,3 @@ def preserved(generators: Iterable[Any]) -> Iterator[None]:
     finally:
         for generator, state in states:
             set_state(generator, state)
-
-
-class Lane:
-    """A stream that runs on borrowed generators: it goes on from one use to the next, unseen in between."""
-
-    def __init__(self, generators: Generators, keys: Mapping[str, int]) -> None:
-        self._generators = generators
-        self._keys = keys
-        self.states: dict[str, Any] = {}
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with preserved(self._generators.values()):
-            for name, generator in self._generators.items():
-                if name in self.states:
-                    set_state(generator, self.states[name])
-                else:
-                    seed(generator, self._keys[name])
-            try:
-                yield
-            finally:
-                self.states = {name: get_state(generator) for name, generator in self._generators.items()}

@@ -2,7 +2,7 @@
 
 import xxhash
 
-KEY_VERSION = 1
+KEY_VERSION = 2
 
 
 def derive(*parts: int | str) -> int:

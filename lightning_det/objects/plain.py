@@ -1,8 +1,13 @@
 """Copies values into plain data, which loads with `weights_only=True` and without this package, and back."""
 
 import copy
+import functools
 import random
-from collections import OrderedDict, defaultdict, deque
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from datetime import datetime
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +18,9 @@ from lightning_det.fingerprint import fingerprint
 from lightning_det.objects.generators import GENERATOR_TYPES, get_state, set_state
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (OrderedDict, Counter)}
+_BY_TEXT: dict[type, Any] = {datetime: datetime.isoformat, complex: repr, torch.dtype: str, torch.device: str}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _DEEPEST = 32
 
@@ -22,14 +29,20 @@ class NotPlainError(Exception):
     """The value holds something that has no plain form, or is larger than allowed."""
 
 
-def pack(value: Any, limit: float = float("inf")) -> Any:
-    """A copy of at most `limit` bytes. Lists, dicts and scalars stay as they are; all else is a tagged tuple."""
-    return _Packer(limit).pack(value, 0)
+def pack(value: Any, limit: float = float("inf"), refer: Callable[[Any], Any] | None = None) -> Any:
+    """A copy of at most `limit` bytes. Lists, dicts and scalars stay as they are; all else is a tagged tuple.
+
+    `refer` may give a "reference" to stand for a value, which `unpack` then hands to `resolve`.
+    """
+    try:
+        return _Packer(limit, refer).pack(value, 0)
+    except RuntimeError as error:  # another thread is changing it, or references lead in a circle
+        raise NotPlainError(f"it cannot be read ({error})") from error
 
 
 class _Packer:
-    def __init__(self, limit: float) -> None:
-        self._left = limit
+    def __init__(self, limit: float, refer: Callable[[Any], Any] | None) -> None:
+        self._left, self._refer = limit, refer
 
     def _spend(self, size: int) -> None:
         self._left -= size
@@ -38,8 +51,9 @@ class _Packer:
 
     def _items(self, items: Any, depth: int) -> list[Any]:
         self._spend(8 * len(items))
+        items = list(items)
         if _SCALARS.issuperset(map(type, items)):
-            return list(items)
+            return items
         return [self.pack(item, depth + 1) for item in items]
 
     def pack(self, value: Any, depth: int) -> Any:
@@ -48,14 +62,26 @@ class _Packer:
             return value
         if depth > _DEEPEST:
             raise NotPlainError("it is nested too deeply")
+        if self._refer and (reference := self._refer(value)):
+            return reference
         if kind is list:
             return self._items(value, depth)
-        if kind in (dict, OrderedDict):
+        if kind is dict:
+            self._spend(8 * len(value))
+            value = value.copy()
             return dict(zip(map(_as_key, self._items(value, depth)), self._items(value.values(), depth), strict=True))
+        if kind in _MAPPINGS.values():
+            return kind.__name__, self.pack(dict(value.items()), depth)
+        if kind in _BY_TEXT:
+            return kind.__name__, _BY_TEXT[kind](value)
+        if isinstance(value, Enum) and "<locals>" not in kind.__qualname__:
+            return "enum", kind.__module__, kind.__qualname__, value.name
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
             return "defaultdict", value.default_factory.__name__, self.pack(dict(value), depth)
         if kind in _SEQUENCES.values():
             return kind.__name__, self._items(value, depth)
+        if kind is range:
+            return "range", value.start, value.stop, value.step
         if kind is deque:
             return "deque", self._items(value, depth), value.maxlen
         if kind is bytes:
@@ -105,12 +131,12 @@ def _new_generator(kind: str, state: Any, device: torch.device) -> Any:
     return generator
 
 
-def unpack(packed: Any, device: torch.device) -> Any:
+def unpack(packed: Any, device: torch.device, resolve: Callable[..., Any] | None = None) -> Any:
     """The value that was packed. Tensors that were on an accelerator go to `device`."""
     if isinstance(packed, list):
-        return [item if type(item) in _SCALARS else unpack(item, device) for item in packed]
+        return [item if type(item) in _SCALARS else unpack(item, device, resolve) for item in packed]
     if isinstance(packed, dict):
-        return {unpack(key, device): unpack(item, device) for key, item in packed.items()}
+        return {unpack(key, device): unpack(item, device, resolve) for key, item in packed.items()}
     if not isinstance(packed, tuple):
         return packed
     match packed:
@@ -125,16 +151,40 @@ def unpack(packed: Any, device: torch.device) -> Any:
         case "generator", kind, state:
             return _new_generator(kind, unpack(state, device), device)
         case "defaultdict", factory, items:
-            return defaultdict(_FACTORIES[factory], unpack(items, device))
+            return defaultdict(_FACTORIES[factory], unpack(items, device, resolve))
         case "deque", items, longest:
-            return deque(unpack(items, device), longest)
+            return deque(unpack(items, device, resolve), longest)
         case "bytes", digits:
             return bytes.fromhex(digits)
         case "path", text:
             return Path(text)
+        case "OrderedDict" | "Counter" as name, items:
+            return _MAPPINGS[name](unpack(items, device, resolve))
+        case "range", *bounds:
+            return range(*bounds)
+        case "datetime", text:
+            return datetime.fromisoformat(text)
+        case "complex", text:
+            return complex(text)
+        case "dtype", text:
+            return _constant(torch, text.removeprefix("torch."), torch.dtype)
+        case "device", text:
+            return torch.device(text)
+        case "enum", module, kind, name:
+            return _constant(sys.modules[module], f"{kind}.{name}", Enum)
+        case "reference", *reference if resolve:
+            return resolve(*reference)
         case "unpacked", value:
             return value
-    return _SEQUENCES[packed[0]](unpack(list(packed[1]), device))
+    return _SEQUENCES[packed[0]](unpack(list(packed[1]), device, resolve))
+
+
+def _constant(module: Any, path: str, kind: type) -> Any:
+    """Never a function or a class, which a forged checkpoint could have called."""
+    found = functools.reduce(lambda holder, name: getattr(holder, name, None), path.split("."), module)
+    if not isinstance(found, kind):
+        raise KeyError(path)
+    return found
 
 
 def pack_users_state(state: Any) -> Any:

@@ -1,32 +1,39 @@
-"""Finds the objects, generators above all, that a user's objects hold at any depth."""
+"""Finds the objects, generators above all, that a user's objects hold. It is bounded, and it never fails.
+
+Data is told from structure by its amount: of many things of one type, only the first are looked into.
+"""
 
 import functools
 import logging
-import operator
+import queue
 import random
-import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
-from lightning_det.objects.generators import GENERATOR_TYPES, HOST_GENERATORS
+from lightning_det.objects.generators import GENERATOR_TYPES, HOST_GENERATORS, Generators
+from lightning_det.objects.members import Member, Step, attributes_of, builtin_base, first_items, items_of, members_of
 
-# A longer container is taken for data: its first items are searched, and one item of each further type.
+__all__ = ["Path", "attributes_of", "find", "find_generators", "generator_paths", "is_private_generator", "walk"]
+
 _LONGEST_SEARCHED = 1024
 _SAMPLED_ITEMS = 32
+_MOST_NESTED_CONTAINERS = 256
+_MOST_OF_ONE_TYPE = 1024
+_MOST_OBJECTS = 32_768
 _DEEPEST = 48
 _LEAVES = (
-    *(type(None), bool, int, float, complex, str, bytes, range, set, frozenset),
+    *(type(None), bool, int, float, complex, str, bytes, range, set, frozenset, queue.Queue),
     *(torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, logging.Handler),
 )
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-
-Step = tuple[Callable[[Any, Any], Any], Any]
+_HOSTS_OWN = ("Trainer", "Logger")
 
 
 @dataclass(frozen=True)
@@ -40,34 +47,21 @@ class Path:
         return functools.reduce(lambda value, step: step[0](value, step[1]), self.steps, self.root)
 
 
-def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Path]]:
+def walk(roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> Iterator[tuple[str, Any, Path]]:
     """Yields each reachable object once, under the shortest name that a user would write for it."""
-    seen: dict[int, Any] = {}
-    queue = deque((name, root, Path(root)) for name, root in roots.items())
-    while queue:
-        name, value, path = queue.popleft()
-        if id(value) in seen or _is_leaf(value):
-            continue
-        seen[id(value)] = value
-        yield name.removeprefix("."), value, path
-        if len(path.steps) < _DEEPEST and not issubclass(type(value), GENERATOR_TYPES):
-            queue.extend(
-                (name + label, child, Path(path.root, (*path.steps, step)))
-                for label, step, child in _children(value)
-                if not _is_leaf(child) and not (isinstance(child, dict) and not dict.__len__(child))
-            )
+    return _Walk({id(value): value for value in skipped}).run(roots)
 
 
-def find(roots: Mapping[str, Any], kinds: Any) -> dict[str, Any]:
-    return {name: value for name, value, _ in walk(roots) if issubclass(type(value), kinds)}
+def find(roots: Mapping[str, Any], kinds: Any, skipped: Iterable[Any] = ()) -> dict[str, Any]:
+    return {name: value for name, value, _ in walk(roots, skipped) if issubclass(type(value), kinds)}
 
 
 def generator_paths(roots: Mapping[str, Any]) -> dict[str, Path]:
     return {name: path for name, value, path in walk(roots) if is_private_generator(value)}
 
 
-def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: path.resolve() for name, path in generator_paths(roots).items()}
+def find_generators(roots: Mapping[str, Any]) -> Generators:
+    return {name: value for name, value, _ in walk(roots) if is_private_generator(value)}
 
 
 def is_private_generator(value: Any) -> bool:
@@ -77,115 +71,68 @@ def is_private_generator(value: Any) -> bool:
     return not any(value is shared for shared in (*HOST_GENERATORS.values(), *torch.cuda.default_generators))
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """An object's own attributes, read without running any of its code."""
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def _is_leaf(value: Any) -> bool:
-    kind: type = type(value)
-    return _is_leaf_type(kind)
+@functools.lru_cache(maxsize=4096)
+def _is_leaf(kind: type) -> bool:
+    is_hosts = any(base.__name__ in _HOSTS_OWN and "lightning" in str(base.__module__) for base in kind.__mro__)
+    return is_hosts or issubclass(kind, _LEAVES) or str(kind.__module__).startswith("lightning_det.")
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_leaf_type(kind: type) -> bool:
-    if any(base.__name__ in ("Trainer", "Logger") and "lightning" in str(base.__module__) for base in kind.__mro__):
+def _room_for(kind: type) -> int:
+    if _is_leaf(kind):
+        return 0
+    if issubclass(kind, (torch.nn.Module, Dataset, *GENERATOR_TYPES)):
+        return _MOST_OBJECTS
+    return _MOST_NESTED_CONTAINERS if builtin_base(kind) else _MOST_OF_ONE_TYPE
+
+
+class _Walk:
+    def __init__(self, seen: dict[int, Any], *, is_trial: bool = False) -> None:
+        self._seen, self._is_trial = seen, is_trial
+        self._counts: Counter[type] = Counter()
+        self._holders_of_generators: set[type] = set()
+        self._left = _LONGEST_SEARCHED // 8 if is_trial else _MOST_OBJECTS
+
+    def run(self, roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Path]]:
+        waiting = deque((name, root, Path(root)) for name, root in roots.items() if self._admits(root, is_item=False))
+        while waiting:
+            name, value, path = waiting.popleft()
+            yield name.removeprefix("."), value, path
+            if len(path.steps) < _DEEPEST and not issubclass(type(value), GENERATOR_TYPES):
+                with suppress(Exception):  # another thread has changed it, or it is stranger than it looks
+                    for label, step, child in self._admitted_from(value):
+                        waiting.append((name + label, child, Path(path.root, (*path.steps, step))))
+
+    def _has_room(self, kind: type) -> bool:
+        return self._left > 0 and (self._counts[kind] < _room_for(kind) or kind in self._holders_of_generators)
+
+    def _admits(self, value: Any, *, is_item: bool) -> bool:
+        kind: type = type(value)
+        base = builtin_base(kind)
+        if _is_leaf(kind) or id(value) in self._seen or (base is dict and not dict.__len__(value)):
+            return False
+        if is_item or not base:  # a container that has a name is structure
+            if not self._has_room(kind):
+                return False
+            self._counts[kind] += 1
+            if self._counts[kind] == 1 and any(map(is_private_generator, list(attributes_of(value).values()))):
+                self._holders_of_generators.add(kind)
+        self._seen[id(value)] = value
+        self._left -= 1
         return True
-    return issubclass(kind, _LEAVES) or str(kind.__module__).startswith("lightning_det.")
 
+    def _admitted_from(self, value: Any) -> Iterator[Member]:
+        if base := builtin_base(type(value)):
+            count = self._items_to_search(value, base.__len__(value))
+            if any(map(self._has_room, set(map(type, first_items(value, count))))):
+                yield from items_of(value, count, lambda item: self._admits(item, is_item=True))
+        yield from (member for member in members_of(value) if self._admits(member[2], is_item=False))
 
-def _children(value: Any) -> Iterator[tuple[str, Step, Any]]:
-    kind: type = type(value)
-    if issubclass(kind, dict):
-        for number, (key, item) in _searched(list(dict.items(value)), dict.values(value)):
-            yield f"[{key if isinstance(key, str | int) else number!r}]", (dict.__getitem__, key), item
-    elif issubclass(kind, list | tuple | deque):
-        for number, item in _searched(value, value):
-            yield f"[{number}]", (operator.getitem, number), item
-    elif kind is types.FunctionType:
-        yield from _captured_by(value)
-    elif kind in (types.MethodType, types.BuiltinMethodType):
-        yield "", (getattr, "__self__"), value.__self__
-    elif kind is functools.partial:
-        yield from ((f".{part}", (getattr, part), getattr(value, part)) for part in ("func", "args", "keywords"))
-    for name, item in list(attributes_of(value).items()):
-        if name not in _MODULE_TABLES or not issubclass(kind, torch.nn.Module):
-            yield f".{name}", (getattr, name), item
-        elif name == "_modules":
-            yield from ((f".{key}", (getattr, key), module) for key, module in item.items())
-    yield from _reached_through_class(value)
-
-
-def _searched(items: Any, values: Any) -> Iterator[tuple[int, Any]]:
-    if len(items) <= _LONGEST_SEARCHED:
-        yield from enumerate(items)
-        return
-    kinds = list(map(type, values))
-    numbers = {*range(_SAMPLED_ITEMS), *map(kinds.index, set(kinds))}
-    if any(find_generators({"": items[number]}) for number in numbers if number < 2):
-        numbers = set(range(len(items)))
-    yield from ((number, items[number]) for number in sorted(numbers))
-
-
-def _read(_: Any, source: Callable[[], Any]) -> Any:
-    return source()
-
-
-def _captured_by(function: Any) -> Iterator[tuple[str, Step, Any]]:
-    """What a function closes over and, unless it is a library's, the module-level objects that it names."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield f".{name}", (_read, functools.partial(getattr, cell, "cell_contents")), cell.cell_contents
-        except ValueError:  # not bound yet
-            continue
-    if function.__defaults__:
-        yield ".__defaults__", (getattr, "__defaults__"), function.__defaults__
-    if _is_users(function):
-        scope = function.__globals__
-        for name in filter(scope.__contains__, _names_in(function.__code__)):
-            yield f".{name}", (_read, functools.partial(scope.get, name)), scope[name]
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _is_users(function: Any) -> bool:
-    package = str(function.__module__).partition(".")[0]
-    installed = "-packages" in function.__code__.co_filename
-    return not installed and package != "lightning_det" and package not in sys.stdlib_module_names
-
-
-def _reached_through_class(value: Any) -> Iterator[tuple[str, Step, Any]]:
-    kind: type = type(value)
-    for owner, name in _class_members(kind):
-        member = vars(owner).get(name)
-        if isinstance(member, types.MemberDescriptorType):
-            try:
-                yield f".{name}", (getattr, name), member.__get__(value)
-            except AttributeError:  # an empty slot
-                continue
-        elif isinstance(member, types.FunctionType):
-            yield from _captured_by(member)
-        else:
-            yield f".{name}", (_read, functools.partial(getattr, owner, name)), member
-
-
-@functools.lru_cache(maxsize=4096)
-def _class_members(kind: type) -> list[tuple[type, str]]:
-    """Slots, generators shared by a class (as MONAI's transforms have) and the methods that the user wrote."""
-    return [
-        (owner, name)
-        for owner in kind.__mro__
-        for name, member in vars(owner).items()
-        if issubclass(type(member), GENERATOR_TYPES)
-        or (type(member) is types.MemberDescriptorType and "__slots__" in vars(owner))
-        or (type(member) is types.FunctionType and _is_users(member))
-    ]
+    def _items_to_search(self, container: Any, length: int) -> int:
+        if length <= _LONGEST_SEARCHED:
+            return length
+        if self._is_trial or not self._left:
+            return _SAMPLED_ITEMS
+        self._left = max(self._left - _LONGEST_SEARCHED // 8, 0)
+        trial = _Walk(dict(self._seen), is_trial=True).run(dict(zip("ab", first_items(container, 2), strict=False)))
+        return self._left if any(is_private_generator(value) for _, value, _ in trial) else _SAMPLED_ITEMS

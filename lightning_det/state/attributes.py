@@ -1,40 +1,22 @@
-"""Attributes that the hooks at an epoch's start and end set. A resume does not run those hooks again."""
+"""Attributes that the hooks at an epoch's start and end change. A resume does not run those hooks again."""
 
-import sys
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from queue import Queue
-from threading import Thread
-from types import SimpleNamespace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torchmetrics import Metric
 
 from lightning_det.ledger.tensors import Tensors
-from lightning_det.objects.plain import NotPlainError, pack, unpack
-from lightning_det.objects.search import attributes_of, walk
-from lightning_det.state.hook_code import emptied_at_epoch_end
+from lightning_det.objects.baseline import ABSENT, Baseline, Place, Table, holders_in, owner_of, spoken, tables_of
+from lightning_det.objects.changes import Changes
+from lightning_det.state.hook_code import reset_by_hooks
 
-_LARGEST_BYTES = 64 * 2**20
-# A longer dict is taken for data.
-_LONGEST_WATCHED = 1024
-_SAVED_ELSEWHERE = (Metric, Optimizer, LRScheduler)
-_NOT_THE_USERS = ("_current_fx_name", "_metric_attributes", "training", "should_stop", "_iterator")
-_TENSOR_TABLES = ("_parameters", "_buffers")
-_SUBMODULES = "._modules[]"
-_TRAINER = "trainer"
-_ABSENT = object()
-
-Place = tuple[str, str]
+_NOT_THE_USERS = ("_current_fx_name", "_metric_attributes", "should_stop")
+_HOST = "trainer"
 
 
 class Attributes:
-    """A holder is an object, or a dict among its attributes, such as `hparams`, whose string keys count alike."""
-
     def __init__(
         self,
         listeners: Callable[[], dict[str, Any]],
@@ -44,88 +26,105 @@ class Attributes:
         device: torch.device,
         warn: Callable[[str], None],
     ) -> None:
-        self._listeners, self._data, self._host, self._device, self._warn = listeners, data, host, device, warn
-        self._set_by_hooks = dict.fromkeys(
-            (holder, name) for holder, listener in self._listeners().items() for name in emptied_at_epoch_end(listener)
-        )
-        self._before: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        """`listeners` have the hooks, and `data` has the "loaders". Of `host`, only public attributes count."""
+        self._listeners, self._data, self._host = listeners, data, host
+        self._tensors, self._device, self._warn = tensors, device, warn
+        self._seen_changing: dict[Place, None] = {}
+        self._watched: Baseline | None = None
+        self._data_tables: set[int] = set()
+        self._saving_themselves: set[str] = set()
 
-    def _holders(self) -> dict[str, dict[Any, Any]]:
-        roots = self._listeners() | self._data()
-        return _tables(roots) | {_TRAINER: vars(self._host)}
+    def _holders(self) -> dict[str, Any]:
+        return holders_in(self._listeners() | self._data())
+
+    def _tables(self) -> dict[str, Table]:
+        """Under the names that they had at the start, whatever has been pointed at them since."""
+        names = {id(table): name for name, table in self._changes.built.tables.items()}
+        tables = tables_of(self._holders()) | {_HOST: vars(self._host)}
+        return {names.get(id(table), name): table for name, table in tables.items()}
+
+    @cached_property
+    def _changes(self) -> Changes:
+        holders, tensors = self._holders(), self._tensors
+
+        def named() -> dict[str, Any]:
+            state = tensors.state()
+            weights = {name: item for kind in ("param", "buffer") for name, item in zip(*state[kind], strict=True)}
+            return holders | weights
+
+        return Changes(Baseline(tables_of(holders)), self._device, named)
+
+    @cached_property
+    def _reset_by_hooks(self) -> dict[Place, None]:
+        return dict.fromkeys(reset_by_hooks(self._listeners(), self._holders()))
+
+    def note_start(self) -> None:
+        """The objects are now as every process builds them."""
+        _ = self._changes
 
     @contextmanager
     def watching(self, on_data_changed: Callable[[], None]) -> Iterator[None]:
-        self._before = [(name, table, dict(dict.items(table))) for name, table in self._holders().items()]
+        self._watched = watched = Baseline(self._tables())
+        loaders = holders_in({"loaders": self._data()["loaders"]}, [self._listeners()[""]])
+        self._data_tables = set(map(id, tables_of(loaders).values()))
+        callbacks = self._listeners().items()
+        self._saving_themselves = {name for name, item in callbacks if name and "state_dict" in vars(type(item))}
         yield
-        changed = self._note_changes()
-        self._before = []
-        if changed and not changed.isdisjoint(map(id, _tables({"loaders": self._data()["loaders"]}).values())):
+        changed, self._watched = self._note_changes(), None
+        if any(id(watched.tables[holder]) in self._data_tables for holder, _ in changed):
             on_data_changed()
 
-    def _note_changes(self) -> set[int]:
-        changed = set()
-        for holder, table, before in self._before:
-            for name, value in list(dict.items(table)):
-                if value is not before.get(name, _ABSENT) and type(name) is str and not _is_hosts(holder, name, value):
-                    self._set_by_hooks[holder, name] = None
-                    changed.add(id(table))
+    def _note_changes(self) -> list[Place]:
+        watched = self._watched
+        changed = [place for place in watched.changed() if self._is_setting(watched, place)] if watched else []
+        self._seen_changing |= dict.fromkeys(changed)
         return changed
+
+    def _is_setting(self, watched: Baseline, place: Place) -> bool:
+        (holder, name), value = place, watched.now(place)
+        is_muted_hook = str(name).startswith("on_") and None in (value, watched.earlier(place))
+        if name in _NOT_THE_USERS or is_muted_hook or (holder == _HOST and name.startswith("_")):
+            return False
+        if value is not watched.earlier(place) or id(watched.tables[holder]) in self._data_tables:
+            return True
+        # A list that only grows is a log.
+        return not (holder == _HOST or owner_of(holder) in self._saving_themselves or watched.only_grew(place))
 
     def saves(self, holder: str, name: str) -> bool:
         """The model is the holder "", and a submodule has its dotted name."""
-        return (holder, name) in self._set_by_hooks
+        return (holder, name) in self._seen_changing or (holder, name) in self._reset_by_hooks
 
     def state_dict(self) -> dict[Place, Any]:
         self._note_changes()
-        holders = self._holders() if self._set_by_hooks else {}
-        saved, incomplete = {}, set()
-        for holder, name in self._set_by_hooks:
-            if (value := dict.get(holders.get(holder, {}), name, _ABSENT)) is _ABSENT:
-                continue
-            try:
-                saved[holder, name] = pack(value, _LARGEST_BYTES)
-            except NotPlainError as error:
-                incomplete.add(holder.removesuffix(_SUBMODULES))
+        seen, reset = self._seen_changing, self._reset_by_hooks
+        tables = self._tables() if seen or reset else {}
+        values = {place: dict.get(tables[place[0]], place[1], ABSENT) for place in seen | reset if place[0] in tables}
+        built = self._changes.built
+        # Of what the code names, only that which steps have changed. A dict's items have no names there.
+        values = {
+            place: value
+            for place, value in values.items()
+            if place in seen or (value is not ABSENT and (isinstance(value, dict) or built.differs(place, value)))
+        }
+        packed = self._changes.pack(values)
+        is_list = {place: isinstance(values[place], list | dict) and place in reset for place in packed.failures}
+        for place, error in packed.failures.items():
+            if place in seen or is_list[place]:
+                others = "" if is_list[place] else ", and so nothing else that such hooks set on that object is saved"
                 self._warn(
-                    f"an epoch hook set {_spoken(holder, name)}, which cannot go into a checkpoint as {error}. "
+                    f"an epoch hook set {spoken(place)}, which cannot go into a checkpoint as {error}{others}. "
                     "If training depends on it, set it in on_train_start too, or a resume will not be exact."
                 )
-        # A flag beside an unsaved object may say that the object has been built.
-        return {place: value for place, value in saved.items() if not (value is True and place[0] in incomplete)}
+        # Step outputs, and the host's settings, are no part of a whole.
+        return packed.of_whole_objects(
+            place for place in packed.failures if place in seen and not is_list[place] and place[0] != _HOST
+        )
 
-    def load_state_dict(self, saved: dict[Place, Any]) -> None:
-        holders = self._holders() if saved else {}
-        for (holder, name), packed in saved.items():
-            self._set_by_hooks[holder, name] = None
-            if holder in holders:
-                holders[holder][name] = unpack(packed, self._device)
-
-
-def _tables(roots: dict[str, Any]) -> dict[str, dict[Any, Any]]:
-    """A dict's name is that of its attribute and `[]`."""
-    tables = {}
-    for holder, value, _ in walk(roots):
-        if _may_hold_settings(type(value)) and (attributes := attributes_of(value)):
-            tables[holder] = attributes
-            for name, item in list(attributes.items()):
-                if issubclass(type(item), dict) and name not in _TENSOR_TABLES and len(item) <= _LONGEST_WATCHED:
-                    tables[f"{holder}.{name}[]"] = item
-    return tables
-
-
-def _may_hold_settings(kind: type) -> bool:
-    """A queue's counter or a thread's flag belongs to its process. Given to another, it could make that one hang."""
-    is_plumbing = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names or issubclass(kind, (Queue, Thread))
-    return issubclass(kind, (Namespace, SimpleNamespace)) or not (is_plumbing or issubclass(kind, _SAVED_ELSEWHERE))
-
-
-def _spoken(holder: str, name: str) -> str:
-    holder = holder.removesuffix(_SUBMODULES)
-    holder = f"self{holder}" if holder[:1] in ("", ".") else holder
-    return f"{holder[:-2]}[{name!r}]" if holder.endswith("[]") else f"{holder}.{name}"
-
-
-def _is_hosts(holder: str, name: str, value: Any) -> bool:
-    """Lightning's own bookkeeping, and the hooks that are muted while a resume passes over them."""
-    return name in _NOT_THE_USERS or (value is None and name.startswith("on_")) or (holder, name[:1]) == (_TRAINER, "_")
+    def load_state_dict(self, state: dict[Place, Any]) -> None:
+        self.note_start()
+        self._seen_changing |= dict.fromkeys(state)
+        for place in self._changes.restore(state, self._tables() if state else {}):
+            self._warn(
+                f"{spoken(place)} is not restored, since an epoch hook had pointed it at an object that this run "
+                "lacks. Create that object in __init__ or setup."
+            )

@@ -15,20 +15,37 @@ from lightning_det.objects.plain import pack, unpack
 from lightning_det.objects.search import Path, generator_paths, is_private_generator
 
 
+def _resolved(paths: dict[str, Path]) -> Generators:
+    found = {}
+    for name, path in paths.items():
+        with suppress(AttributeError, LookupError, TypeError):  # its holder has been replaced
+            if is_private_generator(generator := path.resolve()):
+                found[name] = generator
+    return found
+
+
 class ModelGenerators:
     def __init__(self, roots: Callable[[], dict[str, Any]], device: torch.device, warn: Callable[[str], None]) -> None:
         """`roots` are the objects that may hold generators. The one named "" is the model."""
         self._roots, self._device, self._warn = roots, device, warn
-        self.globals = generators.global_generators(self._device)
+        self._of_streams: Callable[[], list[Any]] = list
         self._watched: dict[str, Path] = {}
         self._validation_keys = GeneratorKeys()
 
+    @property
+    def globals(self) -> Generators:
+        return generators.global_generators(self._device)
+
+    def leave_to_streams(self, theirs: Callable[[], list[Any]]) -> None:
+        """Validation does not reseed these, although the model may hold them too."""
+        self._of_streams = theirs
+
     def _paths(self) -> dict[str, Path]:
-        found = generator_paths(self._roots())
-        return {f"self.{name}" if name in self.globals else name: path for name, path in found.items()}
+        found, taken = generator_paths(self._roots()), self.globals
+        return {f"self.{name}" if name in taken else name: path for name, path in found.items()}
 
     def held(self) -> Generators:
-        return {name: path.resolve() for name, path in self._paths().items()}
+        return _resolved(self._paths())
 
     def watch(self) -> None:
         """Searches for held generators, at moments that a resumed run shares with the whole one."""
@@ -36,12 +53,7 @@ class ModelGenerators:
         self._validation_keys.enrol(self.watched())
 
     def watched(self) -> Generators:
-        found = {}
-        for name, path in self._watched.items():
-            with suppress(AttributeError, LookupError, TypeError):  # its holder has been replaced
-                if is_private_generator(generator := path.resolve()):
-                    found[name] = generator
-        return found
+        return _resolved(self._watched)
 
     def digests(self) -> Named:
         current = self.globals | self.watched()
@@ -97,11 +109,13 @@ class ModelGenerators:
                 generators.seed(generator, derive("rank", generators.digest(generator), data_rank))
 
     @contextmanager
-    def forked(self, key: int) -> Iterator[None]:
-        """Every pass under one key sees the same randomness, and leaves the generators as it found them."""
-        held, keys = self.held(), self._validation_keys.keys
+    def forked(self, keys: dict[str, int]) -> Iterator[None]:
+        """Every pass under these keys sees the same randomness, and leaves the generators as it found them."""
+        of_streams, own_keys = set(map(id, self._of_streams())), self._validation_keys.keys
+        held = {name: generator for name, generator in self.held().items() if id(generator) not in of_streams}
         with generators.preserved([*self.globals.values(), *held.values()]):
-            generators.seed_by_name(self.globals, key)
+            for name, generator in self.globals.items():
+                generators.seed(generator, keys[name])
             for name, generator in held.items():
-                generators.seed(generator, derive(key, keys.get(name, name)))
+                generators.seed(generator, derive(keys[""], own_keys.get(name, name)))
             yield

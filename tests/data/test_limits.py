@@ -12,14 +12,6 @@ from tests.support.namespace import pl
 from tests.support.runs import Recipe, train
 
 
-class Wrapper:
-    def __init__(self):
-        self.inner = shuffled(num_workers=1, persistent_workers=True)
-
-    def __iter__(self):
-        return iter(self.inner)
-
-
 class KeepsAnObject(Model):
     def on_train_epoch_start(self):
         self.schedule = iter(range(9))
@@ -32,7 +24,6 @@ class SwapsALayer(Model):
 
 LIMITS = {
     "in_order=False": Recipe(train=lambda: shuffled(num_workers=2, in_order=False)),
-    "a Wrapper keeps persistent workers": Recipe(train=Wrapper),
     "self.schedule, which cannot go into a checkpoint": Recipe(KeepsAnObject),
     "self.drop, which cannot go into a checkpoint": Recipe(SwapsALayer),
 }
@@ -49,10 +40,10 @@ def test_is_said_once(tmp_path, cause):
 
 @pytest.mark.filterwarnings("ignore")
 def test_its_resume_is_neither_verified_nor_stopped(tmp_path):
-    recipe = Recipe(train=Wrapper)
+    recipe = LIMITS["in_order=False"]
     resumed = train(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[8])
     assert (resumed.report.status, resumed.trainer.global_step) == ("unverifiable", 12)
-    assert "persistent workers" in resumed.report.reason
+    assert "in_order=False" in resumed.report.reason
 
 
 def test_other_workers_for_a_stream_are_a_changed_environment(tmp_path):

@@ -108,6 +108,14 @@ class Sampling:
         return (torch.stack([jitter() for _ in range(BATCH)]) for _ in range(4))
 
 
+class Wrapper:
+    def __init__(self):
+        self.inner = shuffled(num_workers=1, persistent_workers=True)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 class CountingLoader:
     def __init__(self):
         self.position, self.generator = 0, seeded()
@@ -232,6 +240,7 @@ LOADERS = {
     "StatefulDataLoader, stream": lambda: stateful(StatefulStream(), num_workers=2),
     "loader with state_dict": CountingLoader,
     "list of batches": lambda: pl.utilities.CombinedLoader([[torch.eye(BATCH, WIDTH) * n for n in range(1, 5)]]),
+    "wrapper, persistent workers": Wrapper,
     "plain iterable": Sampling,
     "two loaders": lambda: [shuffled(), DataLoader(Stream(), BATCH)],
     "min_size": partial(combined, "min_size"),

@@ -154,9 +154,9 @@ def test_skipped_samples_are_not_loaded(tmp_path, kind, capsys):
     assert "Replaying" not in capsys.readouterr().err
 
 
-def test_a_stream_without_state_shows_its_replay(tmp_path, capsys):
-    recipe = Recipe(train=lambda: DataLoader(Stream(), BATCH))
-    resumed = prepare(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[2])
-    assert "Replaying" not in capsys.readouterr().err
+@pytest.mark.parametrize("bar", [True, False])
+def test_a_streams_replay_is_shown_as_the_trainers_progress_is(tmp_path, capsys, bar):
+    recipe = Recipe(train=lambda: DataLoader(Stream(), 2), trainer={"max_epochs": 1})
+    resumed = prepare(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[5], enable_progress_bar=bar)
     resumed.fit()
-    assert "Replaying the data stream" in capsys.readouterr().err
+    assert ("Replaying the data stream" in capsys.readouterr().err) == bar

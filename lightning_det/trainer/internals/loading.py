@@ -1,30 +1,34 @@
-"""Puts keyed loaders between Lightning's loops and the user's loaders."""
+"""Puts resumable loaders between Lightning's loops and the user's loaders."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from lightning_det.core.phases import Phase, Phases
 from lightning_det.core.seeding import Seeding
 from lightning_det.data.confirmation import Confirmation
+from lightning_det.data.entropy import entropy_in
 from lightning_det.data.kinds import inexact_because
+from lightning_det.data.loader import TRAIN, VAL, Surroundings
 from lightning_det.data.loader_group import LoaderGroup
-from lightning_det.objects.generators import Generators, digest, preserved, seed_by_name
-from lightning_det.objects.keys import derive
+from lightning_det.objects.generators import Generators
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.trainer.internals.patches import Mixin, Patches
 from lightning_det.trainer.internals.position import Position
 from lightning_det.trainer.namespaces import in_namespace_of
+from lightning_det.trainer.requests import SEED_VARIABLE, Requests
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-TRAIN, VAL = "train", "val"
-SEED_VARIABLE = "PL_GLOBAL_SEED"
+__all__ = ["SEED_VARIABLE", "TRAIN", "VAL", "KeyedCombinedLoader", "Loading"]
+
 _IDLE = "idle"
+_OLD_STREAM = "release 0.1.0 saved it, and drew a stream's random numbers in a way that could lose or repeat samples"
 
 
 class KeyedCombinedLoader(Mixin):
@@ -78,18 +82,23 @@ class Loading:
         note_limit: Callable[[str, str], None],
         warn: Callable[[str], None],
     ) -> None:
-        self.trainer = self._trainer = trainer
-        self._phases, self._position, self._seeding = phases, position, seeding
-        self._generators, self._patches, self._note_limit = generators, patches, note_limit
+        self.trainer, self._phases, self._position, self._seeding = trainer, phases, position, seeding
+        self._patches, self._note_limit, self._warn = patches, note_limit, warn
         self._loops: dict[str, Any] = {TRAIN: trainer.fit_loop, VAL: trainer.fit_loop.epoch_loop.val_loop}
+        shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
+        self.groups = {
+            stage: LoaderGroup(Surroundings(stage, lambda: seeding.seeds, trainer.lightning_module, shows_progress))
+            for stage in self._loops
+        }
+        self._requests = Requests(trainer, seeding, generators, position.at_epoch)
+        generators.leave_to_streams(self._generators_of_streams)
         self.may_request_validation = True
-        self.groups = {stage: LoaderGroup(stage) for stage in self._loops}
         self.starting: LoaderGroup | str | None = None
         self.flaw: str | None = None
         self._attached: dict[str, Any] = {}
-        self._requests: dict[str, dict[str, Any]] = {}
-        self._requests_to_repeat: dict[str, dict[str, Any]] = {}
         self._consumed_at_batch_start = 0
+        self._has_trained = self._is_of_format_1 = False
+        self._resumed_length: Any = None
 
     def users_loaders(self) -> list[Any]:
         combined = self._loops[TRAIN]._combined_loader
@@ -97,11 +106,19 @@ class Loading:
 
     def workers_of_streams(self) -> dict[str, int]:
         """Each worker batches its own share of a stream, so their number belongs to the environment."""
-        return {
-            f"num_workers of training stream {number}": loader.num_workers
-            for number, loader in enumerate(self.users_loaders())
-            if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
-        }
+        streams = [item for item in self.groups[TRAIN].streams if isinstance(item.loader, DataLoader)]
+        return {f"num_workers of training stream {item.number}": item.loader.num_workers for item in streams}
+
+    def training_generators(self) -> Generators:
+        return self.groups[TRAIN].keyed_generators() | self.groups[TRAIN].generators_of_streams()
+
+    def keyed_generators(self) -> list[Any]:
+        return [item for group in self.groups.values() for item in group.keyed_generators().values()]
+
+    def _generators_of_streams(self) -> list[Any]:
+        if self._loops[VAL]._combined_loader is not None:
+            self.attach(VAL)
+        return [item for group in self.groups.values() for item in group.generators_of_streams().values()]
 
     @contextmanager
     def _iterating(self, group: LoaderGroup | str) -> Iterator[None]:
@@ -115,43 +132,9 @@ class Loading:
         """Lightning starts the first epoch's workers before it knows the epoch. Meanwhile, that does nothing."""
         return self._iterating(_IDLE)
 
-    @contextmanager
-    def requesting(self, stage: str) -> Iterator[None]:
-        """Around `train_dataloader()` or `val_dataloader()`, which a resume calls as the whole run did."""
-        seeds, streams = self._seeding.seeds, self._generators
+    def requesting(self, stage: str) -> Any:
         self._attached.pop(stage, None)
-        request = self._requests_to_repeat.pop(stage, {"epoch": self._trainer.current_epoch, "generators": {}})
-        streams.set_states(request["generators"])
-        held = streams.held()
-        states, digests = streams.states(held), {name: digest(generator) for name, generator in held.items()}
-        # Both hooks get one key, since whichever comes first may split the data for the two of them.
-        key = derive("request", seeds.own, request["epoch"] * bool(self._trainer.reload_dataloaders_every_n_epochs))
-        with (
-            self._position.at_epoch(request["epoch"]),
-            preserved(streams.globals.values()),
-            _sampler_seed(seeds.shared),
-        ):
-            seed_by_name(streams.globals, key)
-            yield
-        used = {name: state for name, state in states.items() if digest(held[name]) != digests[name]}
-        self._requests[stage] = {"epoch": request["epoch"], "generators": used}
-
-    def attach(self, stage: str) -> LoaderGroup:
-        combined, group = self._loops[stage]._combined_loader, self.groups[stage]
-        self._patches.apply(stage, combined, KeyedCombinedLoader, self)
-        if combined is not self._attached.get(stage):
-            self._attached[stage] = combined
-            group.attach(combined.flattened, self._seeding.seeds)
-            for flaw in filter(None, map(inexact_because, combined.flattened)):
-                self.flaw = flaw if stage == TRAIN else self.flaw
-                self._note_limit(flaw, "Change that to have resumes exact.")
-        return group
-
-    def keyed_generators(self) -> list[Any]:
-        return []
-
-    def training_generators(self) -> Generators:
-        return self.groups[TRAIN].generators()
+        return self._requests.making(stage)
 
     @contextmanager
     def validation_requests(self, *, allowed: bool) -> Iterator[None]:
@@ -161,34 +144,51 @@ class Loading:
         finally:
             self.may_request_validation = earlier
 
-    def confirm(self, *, thorough: bool) -> Confirmation:
-        return Confirmation()
+    def attach(self, stage: str) -> LoaderGroup:
+        combined, group = self._loops[stage]._combined_loader, self.groups[stage]
+        self._patches.apply(stage, combined, KeyedCombinedLoader, self)
+        if combined is not self._attached.get(stage):
+            self._attached[stage] = combined
+            group.attach(combined.flattened)
+            for loader in combined.flattened:
+                self._name_limits(loader, stage)
+        return group
 
-    def close(self) -> None:
-        self.stop_workers()
-
-    def note_data_changed(self) -> None:
-        self.stop_workers()
-
-    def repeat_sanity_request(self) -> None:
-        pass
+    def _name_limits(self, loader: Any, stage: str) -> None:
+        limits = [(cause, "Change that to have resumes exact.") for cause in filter(None, [inexact_because(loader)])]
+        for entropy in entropy_in(loader, self.trainer.lightning_module):
+            cause = f"{entropy.what} from a seed that the clock or the system gives"
+            if entropy.spoils_resume:
+                limits.append((cause, entropy.way_out))
+            else:
+                self._warn(
+                    f"{cause}, so this run will resume exactly, but a new one will not repeat it. {entropy.way_out}."
+                )
+        for cause, way_out in limits:
+            self.flaw = cause if stage == TRAIN else self.flaw
+            self._note_limit(cause, way_out)
 
     def drop_loaders(self) -> None:
         for loop in self._loops.values():
             loop._combined_loader = None
 
     def start_training_epoch(self, fetcher: Any) -> None:
-        group = self.attach(TRAIN)
-        group.open(self._trainer.current_epoch)
+        group, epoch, self._has_trained = self.attach(TRAIN), self.trainer.current_epoch, True
+        keys = group.surroundings.generator_keys.keys
+        self._seeding.compare_ranks({name: keys[name] for name in keys if name.endswith("].generator")}, for_good=True)
+        group.open(epoch, partial(self._seeding.keys_for_streams, epoch))
         consumed = group.pulled
         with self._iterating(group):
             iter(fetcher)
         fetcher.fetched += consumed
+        if self._resumed_length:
+            fetcher.length, fetcher.done, self._resumed_length = self._resumed_length, False, None
 
     @contextmanager
     def starting_validation(self) -> Iterator[None]:
+        """The global generators are validation's own by now, so every pass sees the same randomness."""
         group = self.attach(VAL)
-        group.open(0)  # every pass sees the same randomness
+        group.open(0, self._seeding.digests)
         with self._iterating(group):
             yield
 
@@ -198,51 +198,71 @@ class Loading:
     def note_batch_start(self) -> None:
         self._consumed_at_batch_start = self._consumed()
 
-    def stop_workers(self) -> None:
+    def note_data_changed(self) -> None:
+        for group in self.groups.values():
+            for loader in group.loaders:
+                loader.note_change()
+
+    def close(self) -> None:
         for group in self.groups.values():
             group.close()
+            if self._has_trained:
+                group.use_up_generators()
+        self._has_trained = False
 
     def state_dict(self) -> dict[str, Any]:
-        phase = self._phases.captured.phase
+        phase, fit_loop = self._phases.captured.phase, self._loops[TRAIN]
         consumed = self._consumed_at_batch_start if phase is Phase.BATCH_START else self._consumed()
+        validation = self.groups[VAL]
         return {
-            "position": self.groups[TRAIN].capture(consumed if self._position.epoch_has_batches_left(phase) else None),
-            "keys": {stage: group.capture_keys() for stage, group in self.groups.items()},
-            "requests": dict(self._requests),
+            "position": self.groups[TRAIN].stored_position(
+                consumed if self._position.epoch_has_batches_left(phase) else None
+            ),
+            "validation": validation.stored_position(None) if validation.streams else None,
+            "keys": {stage: group.stored_keys() for stage, group in self.groups.items()},
+            "requests": self._requests.state_dict(),
             "validation_reloaded": self._loops[VAL]._last_val_dl_reload_epoch,
+            "length": [fit_loop.max_batches, vars(self.trainer).get("val_check_batch")],
         }
 
     def expect(self, saved: dict[str, Any], *, seed_changed: bool) -> None:
         """Called when the checkpoint is loaded, which may come after a first request for the loaders."""
-        self._requests_to_repeat = dict(saved["requests"])
-        for stage, made in self._requests.items():
-            if seed_changed or made["epoch"] != self._requests_to_repeat.get(stage, made)["epoch"]:
-                self._loops[stage]._combined_loader = None
-            else:
-                self._requests_to_repeat.pop(stage, None)
+        for stage in self._requests.expect(saved["requests"], seed_changed=seed_changed):
+            self._loops[stage]._combined_loader = None
+
+    def repeat_sanity_request(self) -> None:
+        """Whichever hook came first may have split the data for both."""
+        if self._requests.is_next(VAL):
+            self.repeat_validation_request()
 
     def repeat_validation_request(self) -> None:
-        trainer, val_loop = self._trainer, self._loops[VAL]
-        if VAL in self._requests_to_repeat and trainer.enable_validation:
+        trainer = self.trainer
+        if self._requests.is_due(VAL) and trainer.enable_validation:
             trainer.validating = True
-            val_loop.setup_data()
+            self._loops[VAL].setup_data()
             trainer.training = True
-        self._requests_to_repeat = {}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._loops[VAL]._last_val_dl_reload_epoch = saved["validation_reloaded"]
-        for stage, group in self.groups.items():
-            group.restore_keys(saved["keys"][stage])
-        self.groups[TRAIN].restore(saved["position"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        epoch, self._is_of_format_1 = self.trainer.current_epoch, "validation" not in state
+        self._requests.forget_expected()
+        self._loops[VAL]._last_val_dl_reload_epoch = state["validation_reloaded"]
+        if self._loops[VAL]._combined_loader is not None:
+            self.attach(VAL)
+        for stage, position in ((TRAIN, state["position"]), (VAL, state.get("validation"))):
+            self.groups[stage].restore_keys(state["keys"][stage])
+            if position:
+                self.groups[stage].restore_position(position, epoch, partial(self._seeding.keys_for_streams, epoch))
+        self._restore_length(state)
 
+    def _restore_length(self, state: dict[str, Any]) -> None:
+        """A loader that restores its own position may report only the rest of the epoch as its length."""
+        fit_loop, (length, validation_interval) = self._loops[TRAIN], state.get("length", (None, None))
+        if (pulled := state["position"].get("pulled")) and fit_loop.max_batches + pulled == length != float("inf"):
+            fit_loop.max_batches = fit_loop._combined_loader.limits = self._resumed_length = length
+            vars(self.trainer)["val_check_batch"] = validation_interval
 
-@contextmanager
-def _sampler_seed(seed: int) -> Iterator[None]:
-    """Lightning seeds the DistributedSampler that it adds from this variable."""
-    earlier = os.environ.get(SEED_VARIABLE)
-    os.environ[SEED_VARIABLE] = str(seed % 2**32)
-    try:
-        yield
-    finally:
-        os.environ.pop(SEED_VARIABLE, None)
-        os.environ.update({} if earlier is None else {SEED_VARIABLE: earlier})
+    def confirm(self, *, thorough: bool) -> Confirmation:
+        self.groups[VAL].confirm(thorough=False)
+        confirmation = self.groups[TRAIN].confirm(thorough=thorough)
+        has_old_stream = self._is_of_format_1 and any(group.streams for group in self.groups.values())
+        return replace(confirmation, flaw=_OLD_STREAM if has_old_stream else None)

@@ -1,0 +1,31 @@
+"""Digests by which a resume knows a batch again. They sample it, so a large batch costs as little as a small one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_det.fingerprint import Hasher, Pending, combine, leaves
+
+_SAMPLED_ELEMENTS = 1021
+_SAMPLED_LEAVES = 16
+
+
+class BatchDigest:
+    """Waits for a device only when it is asked. Of a batch with tensors, it leaves out paths and the like."""
+
+    def __init__(self, batch: Any) -> None:
+        values = leaves(batch, "batch").values
+        arrays = [value for value in values if isinstance(value, torch.Tensor | np.ndarray)]
+        chosen = (arrays or values)[:: len(arrays or values) // _SAMPLED_LEAVES + 1]
+        self._pending: Pending = Hasher().submit(list(map(_sampled, chosen)))
+
+    def result(self) -> int:
+        return combine(self._pending.result())
+
+
+def _sampled(value: Any) -> Any:
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
+        return value
+    step = value.numel() // _SAMPLED_ELEMENTS
+    return value.detach().reshape(-1)[:: step | 1] if step > 1 else value

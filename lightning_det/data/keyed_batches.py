@@ -1,0 +1,60 @@
+"""Loads one map-style batch under its key, in whichever process is asked."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from lightning_det.data.keying import PassKeys
+from lightning_det.objects.generators import Generators, preserved, seed, seed_by_name
+from lightning_det.objects.keys import derive
+from lightning_det.objects.search import find_generators
+
+Task = tuple[PassKeys, int, Any]
+
+
+class KeyedBatches(Dataset):
+    def __init__(self, loader: DataLoader) -> None:
+        self.source = loader.dataset
+        self._fetcher = _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
+        self._moment: int | None = None
+        self._private: Generators = {}
+        self._may_draw = loader.collate_fn is not default_collate or not _only_indexes_tensors(loader.dataset)
+
+    def roots(self) -> dict[str, Any]:
+        return {"dataset": self.source, "collate_fn": self._fetcher.collate_fn}
+
+    def start_worker(self, users_init: Callable[[], Any]) -> None:
+        self._moment = None
+        users_init()
+
+    def __getitem__(self, task: Task) -> Any:
+        if not self._may_draw:
+            return self._fetcher.fetch(task[2])
+        if task[0].moment == self._moment:
+            return self._load(*task)
+        self._moment = task[0].moment
+        self._private = find_generators(self.roots())
+        batch = self._load(*task)
+        known, self._private = self._private, find_generators(self.roots())
+        # A generator that the dataset made on first use has served this batch without a key.
+        return batch if self._private.keys() <= known.keys() else self._load(*task)
+
+    def _load(self, keys: PassKeys, number: int, indices: Any) -> Any:
+        shared = keys.global_generators()
+        with preserved([*shared.values(), *self._private.values()]):
+            seed_by_name(shared, keys.augmentation(number))
+            for name, generator in self._private.items():
+                seed(generator, derive(keys.of_private(name), keys.seeds.data_rank, number))
+            return self._fetcher.fetch(indices)
+
+
+def _only_indexes_tensors(dataset: Any) -> bool:
+    """Such a dataset runs no user code, and feeds the small models on which switching generators would show."""
+    if "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    if type(dataset) is Subset:
+        return type(dataset.indices) in (list, range, Tensor) and _only_indexes_tensors(dataset.dataset)
+    return type(dataset) is TensorDataset and all(type(tensor) is Tensor for tensor in dataset.tensors)

@@ -1,0 +1,56 @@
+"""Tells a later run in one process from one that the user has seeded again. The first must not repeat the keys.
+
+Keyed loading draws nothing from the global generators, and `torch.initial_seed()` does not show that a seed was given
+twice. So a run leaves them far from any seed's start, and the next one looks whether they are back there.
+"""
+
+import random
+
+import torch
+
+from lightning_det.objects.generators import HOST_GENERATORS, digest, seed
+from lightning_det.objects.keys import derive
+
+# How many draws may lie between the seeding and the run, as for a model's weights. Past that, Python's generator tells.
+_DRAWS_SEARCHED = (2**14, 2**22)
+_SEED_BYTES = 8
+
+_seed_of_last_run: list[int] = []
+
+
+def note_end_of_run() -> None:
+    """Generators that were equal, as between ranks, stay equal. `torch.initial_seed()` stays too."""
+    before = torch.get_rng_state()
+    for generator in HOST_GENERATORS.values():
+        seed(generator, derive("after a run", digest(generator)))
+    torch.set_rng_state(torch.cat([before[:_SEED_BYTES], torch.get_rng_state()[_SEED_BYTES:]]))
+    _seed_of_last_run[:] = [torch.initial_seed()]
+
+
+def key_of_this_run() -> int:
+    """0 for the first run of a process, and for the first after each seeding."""
+    given = torch.initial_seed()
+    if _seed_of_last_run != [given] or _python_is_at_start(given) or _torch_is_near_start(given):
+        return 0
+    return digest(torch.default_generator)
+
+
+def _python_is_at_start(given: int) -> bool:
+    """Its 624 words change only once in 624 draws."""
+    fresh, words = random.Random(given), random.getstate()[1][:-1]
+    unused = fresh.getstate()[1][:-1]
+    fresh.random()
+    return words in (unused, fresh.getstate()[1][:-1])
+
+
+def _torch_is_near_start(given: int) -> bool:
+    first, second = _words(torch.default_generator.clone_state(), 2)
+    for count in _DRAWS_SEARCHED:
+        stream = _words(torch.Generator().manual_seed(given), count)
+        if ((stream[:-1] == first) & (stream[1:] == second)).any():
+            return True
+    return False
+
+
+def _words(generator: torch.Generator, count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=generator)

@@ -1,0 +1,101 @@
+"""What a stream carries from one pass to the next in one process: attributes that it changes, and its generators."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from io import IOBase
+from typing import Any
+
+import torch
+
+from lightning_det.objects.baseline import ABSENT, Baseline, Place, holders_in, tables_of
+from lightning_det.objects.changes import Changes
+from lightning_det.objects.generators import Generators, set_state
+from lightning_det.objects.plain import pack, unpack
+from lightning_det.objects.search import find_generators
+
+_HOST = torch.device("cpu")
+
+
+class Carried:
+    def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any] = (), device: torch.device = _HOST) -> None:
+        self._roots, self._device = roots, device
+        self._tables = tables_of(holders_in(roots, skipped))
+        self._changes = Changes(Baseline(self._tables), device)
+
+    def generators(self) -> Generators:
+        return find_generators(self._roots)
+
+    def baseline(self, *, undoable: bool = False) -> Baseline:
+        return Baseline(self._tables, undoable=undoable)
+
+    def iterators(self) -> dict[Place, Any]:
+        """Those that it holds, and whose position no attribute shows."""
+        return {place: value for place, value in self.baseline().items() if is_opaque_iterator(value)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """`partial` has what is left of objects that also hold something which cannot be stored."""
+        built = self._changes.built
+        # Shared memory is the main process's way to reach the workers, and only a hook changes it.
+        changed = {place: value for place in built.changed() if not _is_shared(value := built.now(place))}
+        packed = self._changes.pack(changed)
+        whole = packed.of_whole_objects()
+        partial = {place: value for place, value in packed.values.items() if place not in whole}
+        holds_iterator = any(is_opaque_iterator(changed[place]) for place in packed.failures)
+        return {
+            "attributes": whole,
+            "partial": partial,
+            "is_whole": not holds_iterator and all(type(value) is bool for value in partial.values()),
+            "generators": packed_states(self.generators()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], *, partial: bool = False) -> None:
+        self.set_attributes(state["attributes"] | (state["partial"] if partial else {}))
+        set_packed_states(self.generators(), state["generators"])
+
+    def set_attributes(self, packed: Mapping[Place, Any]) -> None:
+        self._changes.restore(packed, self._tables)
+
+    def earlier_values(self, baseline: Baseline) -> dict[Place, Any]:
+        """Of the attributes that have been assigned since."""
+        assigned = [place for place in baseline.changed() if baseline.earlier(place) is not baseline.now(place)]
+        return self._changes.pack({place: baseline.earlier(place) for place in assigned}).values
+
+
+def is_opaque_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, IOBase)
+
+
+def _is_shared(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.is_cpu and value.is_shared()
+
+
+def packed_states(generators: Generators) -> dict[str, Any]:
+    return {name: pack(generator) for name, generator in generators.items()}
+
+
+def set_packed_states(generators: Generators, states: Mapping[str, Any]) -> None:
+    for name in generators.keys() & states.keys():
+        with suppress(
+            RuntimeError, TypeError, ValueError, LookupError
+        ):  # it is another kind now, as a digest will show
+            set_state(generators[name], unpack(states[name][2], _HOST))
+
+
+class Loaded:
+    """The marks that `load_state_dict` leaves on a stream. Some would make each later pass resume too."""
+
+    def __init__(self, carried: Carried, source: Any, state: Any) -> None:
+        self._before = carried.baseline()
+        source.load_state_dict(unpack(state, _HOST))
+        self._after = carried.baseline()
+        self._marks = self._before.changed()
+
+    def wipe(self, changed_by_writer: Iterable[Place] | None = None) -> None:
+        """Once the pass is over. What it has not changed again was a request to resume, if the writer had none."""
+        before, untouched = self._before, set(self._marks) - set(self._after.changed())
+        flags = {
+            place
+            for place in untouched
+            if (earlier := before.earlier(place)) is ABSENT or type(earlier) in (bool, type(None))
+        }
+        before.undo(flags | (set() if changed_by_writer is None else untouched - set(changed_by_writer)))

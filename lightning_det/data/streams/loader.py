@@ -1,0 +1,194 @@
+"""A stream's passes, and its position within them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_det.data.confirmation import Confirmation
+from lightning_det.data.loader import Cursor, ResumableLoader, Surroundings
+from lightning_det.data.streams.carried import is_opaque_iterator
+from lightning_det.data.streams.own_state import has_state
+from lightning_det.data.streams.reading import Reading, Stream
+from lightning_det.data.streams.returning import Arrival, Return
+from lightning_det.objects.generators import Generators
+from lightning_det.objects.keys import derive
+from lightning_det.objects.members import attributes_of
+
+_WAY_OUT = "Save at the epoch's end, or give the stream a state_dict and a load_state_dict that hold all it needs"
+
+
+class StreamLoader(ResumableLoader):
+    """A live cursor's record is the `Reading` of its pass."""
+
+    def __init__(self, loader: Any, number: int, surroundings: Surroundings) -> None:
+        super().__init__(loader, number, surroundings)
+        self._stream = Stream(loader, surroundings)
+        self._latest: Cursor | None = None
+        self._ahead: list[Any] = []
+        self._is_resuming = self._was_changed = False
+        self._stored: Cursor | None = None
+        self._left: dict[str, Any] | None = None
+        # An iterator that goes on from pass to pass is at its position only after all earlier ones.
+        self._earlier: list[dict[str, Any]] = []
+        self._is_an_iterator = is_opaque_iterator(loader) and not (attributes_of(loader) or has_state(loader))
+
+    def generators(self) -> Generators:
+        return {f"{self.name}.{name}": generator for name, generator in self._stream.carried.generators().items()}
+
+    def rewind(self, epoch: int) -> None:
+        self._end_pass()
+        self.cursor, self._is_resuming = Cursor(epoch), False
+
+    def note_change(self) -> None:
+        self._was_changed = True
+
+    def _end_pass(self) -> None:
+        if self._latest:
+            self._latest.record.close()
+
+    def close(self) -> None:
+        self._end_pass()
+        for workers in self._stream.workers:
+            workers.stop()
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._is_resuming:
+            self.cursor = Cursor(self.cursor.epoch, self.cursor.turn + 1)
+        is_resuming, self._is_resuming = self._is_resuming, False
+        return self._batches(is_resuming=is_resuming)
+
+    def _keys(self, turn: int) -> dict[str, int]:
+        return {name: derive("stream", key, self.number, turn) for name, key in self.surroundings.stream_keys.items()}
+
+    def _batches(self, *, is_resuming: bool) -> Iterator[Any]:
+        if not is_resuming:
+            self._begin_pass()
+        epoch, turn, offset, _, reading = self.cursor
+        while (batch := self._ahead.pop(0) if self._ahead else reading.pull()) is not reading:
+            offset += 1
+            self.cursor = self._latest = Cursor(epoch, turn, offset, None, reading)
+            yield batch
+
+    def _begin_pass(self) -> None:
+        stream, last = self._stream, self._latest and self._latest.record
+        self._end_pass()
+        held = {} if has_state(stream.source) else stream.carried.iterators()
+        before = last and (held or self._is_an_iterator) and self._passed(last)
+        reading = Reading(stream, self._keys(self.cursor.turn))
+        self._ahead, self._was_changed = [reading.pull()], False
+        now = stream.carried.iterators() if held else {}
+        goes_on = self._is_an_iterator or any(now.get(place) is iterator for place, iterator in held.items())
+        self._earlier = [*self._earlier, before] if before and goes_on else []
+        self.cursor = self._latest = self.cursor._replace(record=reading)
+
+    def _passed(self, reading: Reading) -> dict[str, Any]:
+        passed = {"keys": reading.keys, "pulled": reading.pulled, "is_exhausted": reading.is_exhausted}
+        return (
+            passed if self._earlier else passed | {"drift": reading.at_start, "workers": reading.record(0)["workers"]}
+        )
+
+    def stored(self, cursor: Cursor) -> tuple[Any, ...]:
+        if (reading := cursor.record) is None:  # the pass has not begun
+            return (cursor.epoch, cursor.turn - 1, 0, None, {"before": self.left_behind(is_over=False)})
+        record = reading.record(cursor.offset) | {"earlier": list(self._earlier), "was_changed": self._was_changed}
+        return (*cursor[:3], reading.at_start, record)
+
+    def left_behind(self, *, is_over: bool = True) -> dict[str, Any]:
+        if self._left:
+            return self._left
+        if is_over and self._stream.is_training:
+            self._end_pass()
+        stream, last = self._stream, self._latest
+        workers = [each.at_end() if each.persist else {} for each in stream.workers]
+        left = {"carried": stream.carried.state_dict(), "workers": workers}
+        holds_iterator = self._is_an_iterator or (not has_state(stream.source) and stream.carried.iterators())
+        is_whole = left["carried"]["is_whole"] and None not in workers and not holds_iterator  # type: ignore[call-overload]
+        return left | {"is_whole": is_whole, "last": last and self.stored(last._replace(offset=last.record.pulled))}
+
+    def resume_at(self, cursor: Cursor) -> None:
+        if "before" in (cursor.record or {}):
+            self.resume_after(cursor.record["before"])
+            self.cursor = Cursor(cursor.epoch, cursor.turn)
+        else:
+            self._stored = cursor
+
+    def resume_after(self, left: dict[str, Any]) -> None:
+        self._left = left if "carried" in left else None
+
+    def confirm(self, *, thorough: bool) -> Confirmation:
+        cursor, left, self._stored, self._left = self._stored, self._left, None, None
+        if left:
+            return self._return_to_end(left, thorough=thorough)
+        if cursor is None:
+            return Confirmation()
+        if "keys" not in (cursor.record or {}):  # of another world size or format, so only the count is known
+            self._skip_to(cursor)
+            return Confirmation()
+        arrival = self._arrive(cursor)
+        self.cursor, self._is_resuming = cursor._replace(drift=None, record=arrival.reading), True
+        return self._confirmation(cursor, arrival.is_confirmed, arrival.compared)
+
+    def _skip_to(self, cursor: Cursor) -> None:
+        self.cursor = Cursor(cursor.epoch, max(cursor.turn, 0))
+        self._begin_pass()
+        for _ in zip(range(cursor.offset), self._batches(is_resuming=True), strict=False):
+            pass
+        self._is_resuming = True
+
+    def _arrive(self, cursor: Cursor) -> Arrival:
+        arrival = Return(self._stream, cursor).arrive()
+        self._ahead, self._earlier = arrival.ahead, list(cursor.record["earlier"])
+        self._latest = cursor._replace(drift=None, record=arrival.reading)
+        return arrival
+
+    def _return_to_end(self, left: dict[str, Any], *, thorough: bool) -> Confirmation:
+        """By what the stream carried where that is all of it, and otherwise by way of its last pass."""
+        stream, last = self._stream, left["last"] and Cursor(*left["last"])
+        can_be_tried = last and not (last.record["earlier"] or self._is_an_iterator or stream.carried.iterators())
+        can_be_tried = can_be_tried and not last.record["was_changed"] and last.record["first"] == 0
+        # What could not be stored is of no account if the last pass, which began without it too, begins alike.
+        may_forget = can_be_tried and not last.drift["is_whole"] and None not in left["workers"]
+        is_tried = can_be_tried and (thorough if left["is_whole"] else may_forget)
+        begins_alike = bool(is_tried) and Return(stream, last).begins_alike()
+        if last and not left["is_whole"] and not begins_alike:
+            arrival = self._arrive(last)
+            if arrival.is_confirmed:
+                self._finish(arrival.reading, last.record["is_exhausted"])
+                return self._confirmation(last, True, arrival.compared)
+            self.close()
+            is_tried, self._ahead = not last.record["was_changed"], []
+        stream.carried.load_state_dict(left["carried"])
+        for workers, stored in zip(stream.workers, left["workers"], strict=False):
+            workers.resume(stored, {}, partial=False)
+        return self._confirmation(last, begins_alike, 1) if is_tried else Confirmation()
+
+    def _finish(self, reading: Reading, was_exhausted: bool) -> None:
+        if was_exhausted:
+            reading.pull()
+        reading.close()
+
+    def _confirmation(self, cursor: Cursor, is_confirmed: bool, compared: int) -> Confirmation:
+        if is_confirmed:
+            return Confirmation(f"{compared} batch{'es' * (compared > 1)} of {self.name}" if compared else None)
+        stream, record = self._stream, cursor.record
+        causes = {
+            "it reads the model": stream.reads_model,
+            "it draws from a global generator in a thread": stream.draws_in_threads,
+            "a hook has changed it since its pass began": record["was_changed"],
+            "it holds something that cannot be stored": not cursor.drift["is_whole"] and not has_state(stream.source),
+            "training changes what it holds": self._shares_with_model(record["changed"]),
+        }
+        cause = next((text for text, holds in causes.items() if holds), None)
+        excuse = (
+            f"the stream {self.name} did not give its earlier batches again, as {cause}, so this resume is not exact"
+        )
+        return Confirmation(None, (self.name,), f"{excuse}. {_WAY_OUT}" if cause else None)
+
+    def _shares_with_model(self, changed: list[Any]) -> bool:
+        baseline, models = self._stream.carried.baseline(), attributes_of(self.surroundings.model).values()
+        mutable = {id(value) for value in models if not isinstance(value, int | float | str | None)}
+        owners = {
+            id(attributes_of(value)) for value in models if value is not self._stream.source and attributes_of(value)
+        }
+        return any(
+            id(baseline.now(place)) in mutable or id(baseline.tables.get(place[0])) in owners for place in changed
+        )

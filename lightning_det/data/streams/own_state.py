@@ -1,0 +1,34 @@
+"""Notes a stream's own `state_dict` as it is read, since the loop has fetched ahead by the time of a save."""
+
+import time
+from typing import Any
+
+from lightning_det.objects.plain import pack
+
+# A `state_dict` that takes longer is called less often, so that it costs about a twentieth of the time.
+_CHEAP_SECONDS = 0.005
+_COST_RATIO = 20
+_LARGEST_BYTES = 256 * 2**20
+
+
+def has_state(value: Any) -> bool:
+    return all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
+
+
+class OwnState:
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._next_time = 0.0 if has_state(source) else float("inf")
+
+    def take(self) -> Any:
+        """None where it is not due, or cannot be had."""
+        if (started := time.monotonic()) < self._next_time:
+            return None
+        try:
+            state = pack(self._source.state_dict(), _LARGEST_BYTES)
+        except Exception:  # the program would not have called it, so it must not fail here
+            self._next_time = float("inf")
+            return None
+        cost = time.monotonic() - started
+        self._next_time = started + _COST_RATIO * cost if cost > _CHEAP_SECONDS else 0.0
+        return state

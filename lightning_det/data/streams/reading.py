@@ -1,0 +1,200 @@
+"""One pass over a stream: its batches, on generators of its own, and what a resume needs to know of them."""
+
+import pickle
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_det.data.batch_digests import BatchDigest
+from lightning_det.data.loader import TRAIN, Surroundings
+from lightning_det.data.streams.carried import Carried, Loaded, packed_states, set_packed_states
+from lightning_det.data.streams.in_worker import Parcel
+from lightning_det.data.streams.own_state import OwnState, has_state
+from lightning_det.data.streams.workers import Workers, iterated_by
+from lightning_det.fingerprint import fingerprint
+from lightning_det.objects.baseline import Place
+from lightning_det.objects.generators import Generators, global_generators
+from lightning_det.objects.lane import Lane
+from lightning_det.objects.search import find, walk
+
+# The loop may hold this many batches that it has not trained on.
+_FETCHED_AHEAD = 2
+# Their threads move bytes, and draw nothing.
+_PLUMBING = ("torch", "multiprocessing", "litdata", "fsspec", "asyncio", "tqdm", "huggingface_hub", "lightning_det")
+
+
+class Stream:
+    """The user's iterable, and what lasts from pass to pass."""
+
+    def __init__(self, loader: Any, surroundings: Surroundings) -> None:
+        self.loader, self.surroundings = loader, surroundings
+        self.is_training = surroundings.stage == TRAIN
+        roots, skipped = {"loader": loader}, [surroundings.model]
+        self.carried = Carried(roots, skipped, surroundings.seeds().device)
+        self.reads_model = any(value is surroundings.model for _, value, _ in walk(roots))
+        is_plain = iterated_by(loader) == {"torch"} and not has_state(loader)
+        self.state_is_in_workers = (
+            is_plain and loader.num_workers > 0 and has_state(loader.dataset) and self.is_training
+        )
+        self.source = loader.dataset if is_plain and not loader.num_workers else loader
+        self.workers = [
+            Workers(
+                inner, sends_parcels=self.state_is_in_workers and inner is loader, repeats_draws=not self.is_training
+            )
+            for inner in find(roots, DataLoader, skipped).values()
+            if inner.num_workers > 0
+        ]
+        self.threads = set(find(roots, threading.Thread, skipped).values())
+        # A state is confirmed by batches from each worker.
+        self.batches_to_confirm = 2 * sum(workers.count for workers in self.workers) or 1
+        self.draws_in_threads = False
+
+
+class Reading:
+    def __init__(self, stream: Stream, keys: dict[str, int], offset: int = 0) -> None:
+        """`offset` is the number of the first batch that the stream will give."""
+        self._stream, self.keys, self.first, self.pulled = stream, keys, offset, offset
+        self.at_start, self._baseline = stream.carried.state_dict(), stream.carried.baseline()
+        self._generators_at_start = stream.carried.generators()
+        self._lane = Lane(global_generators(stream.surroundings.seeds().device), keys)
+        self._serials = [workers.begin_pass() for workers in stream.workers]
+        self._batches: Iterator[Any] | None = None
+        self._own_state = OwnState(stream.source if stream.is_training else None)
+        self._private: Generators = {}
+        self._loaded: Loaded | None = None
+        self._mark: dict[str, Any] | None = None
+        self._changed_by_writer: list[Place] = []
+        self._latest_of_workers: dict[int, Any] = {}
+        self._last_worker = -1
+        kept = stream.batches_to_confirm + _FETCHED_AHEAD
+        self._marks: deque[tuple[int, Any]] = deque(maxlen=kept + 1)
+        self._digests: deque[tuple[int, BatchDigest]] = deque(maxlen=kept + 1)
+        self.first_digest: int | None = None
+        self.is_exhausted = self.is_closed = False
+
+    def start_from(self, offset: int, mark: dict[str, Any], record: dict[str, Any]) -> None:
+        """By the stream's own state. The pass is then known from its start only through `record`."""
+        self.pulled, self._mark, self._changed_by_writer = offset, mark, record["changed"]
+        self.first, self.first_digest = record["first"], record["digests"].get(record["first"])
+        self._marks.append((offset, mark))
+        self._latest_of_workers = dict(mark.get("workers", {}))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lane.running(), ExitStack() as stack:
+            for workers in self._stream.workers:
+                stack.enter_context(workers.joined())
+            yield
+
+    def pull(self) -> Any:
+        """The next batch, or this object at the end."""
+        if self.is_exhausted:
+            return self
+        with self._running():
+            batch = self._open() if self._batches is None else next(self._batches, self)
+            if batch is self:
+                self.is_exhausted = True
+            elif type(batch) is Parcel:
+                batch = self._unwrapped(batch)
+            elif (state := self._own_state.take()) is not None:
+                generators = packed_states(self._private | self._lane.drawn_from())
+                self._marks.append((self.pulled + 1, {"state": state, "generators": generators}))
+        if batch is self:
+            self.close()
+            return batch
+        if self._stream.is_training or self.first_digest is None:
+            self._digests.append((self.pulled, digest := BatchDigest(batch)))
+            self.first_digest = digest.result() if self.pulled == self.first else self.first_digest
+        self.pulled += 1
+        return batch
+
+    def _open(self) -> Any:
+        stream, mark, threads = self._stream, self._mark or {}, set(threading.enumerate())
+        if "state" in mark:
+            self._loaded = Loaded(stream.carried, stream.source, mark["state"])
+        self._batches = iter(stream.loader)
+        if "state" in mark:  # only now, since `iter` draws as it did at the pass's start
+            set_packed_states(stream.carried.generators() | self._lane.generators, mark["generators"])
+        batch = next(self._batches, self)
+        self._private = stream.carried.generators() if has_state(stream.source) else {}
+        for workers in stream.workers:
+            workers.note_first_batch()
+        stream.threads = {item for item in stream.threads if item.is_alive()} | set(threading.enumerate()) - threads
+        if any(_may_load(thread) for thread in stream.threads):
+            # Switching a generator under such a thread would repeat its draws, or hand it the model's.
+            stream.draws_in_threads |= self._lane.keep_drawn(stand_ins=stream.is_training)
+        return batch
+
+    def _unwrapped(self, parcel: Parcel) -> Any:
+        """New workers begin with worker 0, so their states are of use only at the start of a round."""
+        if parcel.worker <= self._last_worker and all(self._latest_of_workers.values()):
+            self._marks.append((self.pulled, {"workers": dict(self._latest_of_workers)}))
+        self._latest_of_workers[parcel.worker], self._last_worker = parcel.mark, parcel.worker
+        return parcel.batch
+
+    def renumber_from(self, offset: int) -> None:
+        """Its one batch so far was that of this number."""
+        self._digests = deque([(offset, self._digests[-1][1])], self._digests.maxlen)
+        self._marks = deque([(offset + 1, mark) for _, mark in self._marks], self._marks.maxlen)
+        self.first, self.pulled = offset, offset + 1
+
+    def digest_of_latest(self) -> int:
+        return self._digests[-1][1].result()
+
+    def close(self) -> None:
+        """Dropping the iterator runs the stream's `finally`, and ends workers that do not persist."""
+        if not self.is_closed:
+            self.is_closed = True
+            with self._lane.running():
+                self._batches = iter(())
+            self._lane.release()
+            if self._loaded:
+                self._loaded.wipe(self._changed_by_writer)
+
+    def record(self, offset: int) -> dict[str, Any]:
+        """For a resume after `offset` batches."""
+        stream = self._stream
+        # A loader's own state lacks its workers' generators.
+        is_usable = stream.state_is_in_workers or not any(workers.have_drawn for workers in stream.workers)
+        marks = [(at, mark) for at, mark in self._marks if at <= offset and at < self.pulled and is_usable]
+        confirmed = [mark for mark in marks if mark[0] <= self.pulled - stream.batches_to_confirm]
+        now = packed_states(self._generators_at_start)
+        return {
+            "keys": self.keys,
+            "first": self.first,
+            "digests": {number: digest.result() for number, digest in self._digests} | {self.first: self.first_digest},
+            "pulled": self.pulled,
+            "is_exhausted": self.is_exhausted,
+            "mark": _opened((confirmed[-1:] or marks[:1] or [None])[0]),
+            "mark_is_confirmed": bool(confirmed),
+            "changed": self._baseline.changed(),
+            "drawn": [name for name, state in now.items() if _differ(state, self.at_start["generators"].get(name))],
+            "workers": [
+                workers.at_start_of(serial) for workers, serial in zip(stream.workers, self._serials, strict=True)
+            ],
+        }
+
+
+def _differ(state: Any, other: Any) -> bool:
+    return fingerprint(state) != fingerprint(other)
+
+
+def _opened(mark: tuple[int, Any] | None) -> list[Any] | None:
+    """Workers send their states as bytes, which are opened only for a checkpoint."""
+    if mark is None:
+        return None
+    offset, state = mark
+    if "workers" in state:
+        state = {
+            "workers": {n: pickle.loads(each) if type(each) is bytes else each for n, each in state["workers"].items()}
+        }
+    return [offset, state]
+
+
+def _may_load(thread: threading.Thread) -> bool:
+    code = vars(thread).get("_target") or type(thread)
+    return thread.is_alive() and str(getattr(code, "__module__", "")).partition(".")[0] not in _PLUMBING

@@ -1,0 +1,164 @@
+"""The attributes of some objects at one moment, to tell later which have changed. Its cost ignores their sizes."""
+
+import sys
+from argparse import Namespace
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from queue import Queue
+from threading import Thread
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_det.objects.in_place import refilled
+from lightning_det.objects.members import attributes_of
+from lightning_det.objects.search import walk
+
+ABSENT: Any = object()
+ITEMS = "[]"
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+_LONGEST_COMPARED = 1024
+_SAMPLED_BY_DEPTH = (32, 4, 2)
+_LARGEST_COPIED_BYTES = 8 * 2**20
+# torchmetrics' objects, optimizers and schedulers have a `state_dict` that is saved.
+_SAVED_ELSEWHERE = ("Metric", "Optimizer", "LRScheduler")
+_TORCHS_OWN = frozenset({*vars(torch.nn.Module()), "_iterator", "_IterableDataset_len_called"} - {"_modules"})
+
+Table = dict[Any, Any]
+# A holder is an object, or a dict among its attributes, such as `hparams`. A dict is named as its attribute and `[]`.
+Place = tuple[str, Any]
+
+
+def holders_in(roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> dict[str, Any]:
+    return {name: value for name, value, _ in walk(roots, skipped) if _may_hold_settings(type(value))}
+
+
+def tables_of(holders: Mapping[str, Any]) -> dict[str, Table]:
+    tables = {}
+    for holder, value in holders.items():
+        if (attributes := attributes_of(value)) or type(value).__dictoffset__:
+            tables[holder] = attributes
+            tables |= {f"{holder}.{name}{ITEMS}": item for name, item in _entries(attributes) if _is_table(item)}
+    return tables
+
+
+def owner_of(holder: str) -> str:
+    """The object that a dict belongs to."""
+    return holder.rpartition(".")[0] if holder.endswith(ITEMS) else holder
+
+
+def spoken(place: Place) -> str:
+    holder = place[0].removesuffix(f"._modules{ITEMS}")
+    holder = f"self{holder}" if holder[:1] in ("", ".") else holder
+    return f"{holder[:-2]}[{place[1]!r}]" if holder.endswith(ITEMS) else f"{holder}.{place[1]}"
+
+
+def _may_hold_settings(kind: type) -> bool:
+    """A queue's counter or a thread's flag belongs to its process. Given to another, it could make that one hang."""
+    if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names or issubclass(kind, Queue | Thread):
+        return issubclass(kind, Namespace | SimpleNamespace)
+    return not any(base.__name__ in _SAVED_ELSEWHERE and base.__module__.startswith("torch") for base in kind.__mro__)
+
+
+def _entries(table: Table) -> list[tuple[Any, Any]]:
+    entries = list(islice(dict.items(table), 4 * _LONGEST_COMPARED))
+    return [(name, value) for name, value in entries if type(name) in (str, int) and name not in _TORCHS_OWN]
+
+
+def _is_table(value: Any) -> bool:
+    """The order of an OrderedDict is state too, so it counts as one value."""
+    if not issubclass(type(value), dict) or type(value) is OrderedDict or dict.__len__(value) > _LONGEST_COMPARED:
+        return False
+    return {str, int}.issuperset(map(type, list(dict.keys(value))))
+
+
+def _sketch(value: Any, depth: int = 0) -> Any:
+    """Equal for a value that has not changed. Of a long container, it has the length and both ends."""
+    kind: type = type(value)
+    if kind in SCALARS:
+        return kind, value
+    with suppress(RuntimeError):  # an inference tensor, or a container that another thread is changing
+        if issubclass(kind, torch.Tensor):
+            return id(value), value._version
+        if kind is np.ndarray:
+            return id(value), value.flat[:_LONGEST_COMPARED].tobytes(), value.flat[-32:].tobytes()
+        if issubclass(kind, set):
+            return id(value), set.__len__(value)
+        if issubclass(kind, dict) and depth < len(_SAMPLED_BY_DEPTH):
+            items = OrderedDict.items(value) if issubclass(kind, OrderedDict) else dict.items(value)
+            return id(value), _contents(items, depth, pairs=True)
+        if kind in (list, tuple, deque) and depth < len(_SAMPLED_BY_DEPTH):
+            return id(value), _contents(value, depth)
+    return id(value), None
+
+
+def _contents(items: Any, depth: int, *, pairs: bool = False) -> Any:
+    if not depth and len(items) <= _LONGEST_COMPARED and SCALARS.issuperset(map(type, whole := tuple(items))):
+        return len(whole), whole
+    count = _SAMPLED_BY_DEPTH[depth]
+    ends = [*islice(items, count), *(islice(reversed(items), count) if len(items) > count else ())]
+    return len(items), [_sketch(part, depth + 1) for item in ends for part in (item if pairs else (item,))]
+
+
+def _shallow_copy(value: Any) -> Any:
+    kind: type = type(value)
+    if kind in (list, set, deque, OrderedDict) or (kind is np.ndarray and value.nbytes <= _LARGEST_COPIED_BYTES):
+        return value.copy()
+    return value
+
+
+class Baseline:
+    def __init__(self, tables: Mapping[str, Table], *, undoable: bool = False) -> None:
+        """An `undoable` one also copies containers, so that `undo` can take back changes within them."""
+        self.tables = dict(tables)
+        self._table_ids = set(map(id, tables.values()))
+        self._earlier = {holder: dict(_entries(table)) for holder, table in tables.items()}
+        self._sketches = {place: self._sketch(value) for place, value in self.items()}
+        self._copies = {place: _shallow_copy(value) for place, value in self.items()} if undoable else {}
+
+    def _sketch(self, value: Any) -> Any:
+        return (id(value), None) if id(value) in self._table_ids else _sketch(value)
+
+    def items(self) -> Iterator[tuple[Place, Any]]:
+        return (((holder, name), value) for holder, table in self._earlier.items() for name, value in table.items())
+
+    def earlier(self, place: Place) -> Any:
+        return self._earlier.get(place[0], {}).get(place[1], ABSENT)
+
+    def now(self, place: Place) -> Any:
+        return dict.get(self.tables.get(place[0], {}), place[1], ABSENT)
+
+    def changed(self) -> list[Place]:
+        places: list[Place] = []
+        for holder, table in self.tables.items():
+            now = dict(_entries(table))
+            places += [(holder, name) for name in self._earlier[holder].keys() - now.keys()]
+            places += [(holder, name) for name, value in now.items() if self.differs((holder, name), value)]
+        return places
+
+    def differs(self, place: Place, value: Any) -> bool:
+        return self._sketch(value) != self._sketches.get(place)
+
+    def only_grew(self, place: Place) -> bool:
+        """Whether it is the same list, with items added at its end."""
+        value = self.now(place)
+        if type(value) is not list or value is not self.earlier(place) or not (before := self._sketches[place][1]):
+            return False
+        return len(value) > before[0] and _contents(value[: before[0]], 0) == before
+
+    def undo(self, places: Iterable[Place] | None = None) -> None:
+        for place in self.changed() if places is None else places:
+            earlier = self.earlier(place)
+            assign(self.tables[place[0]], place[1], refilled(earlier, self._copies.get(place, earlier)))
+
+
+def assign(table: Table, name: Any, value: Any) -> None:
+    if value is ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value

@@ -1,0 +1,126 @@
+"""Stores changed attributes as plain data, and gives them to the same objects in another process.
+
+A value that the objects were built with is stored as a reference, so that it is the same object after a resume.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, Table, assign, owner_of
+from lightning_det.objects.in_place import refilled
+from lightning_det.objects.plain import NotPlainError, pack, unpack
+
+_LARGEST_BYTES = 64 * 2**20
+_LONGEST_INDEXED = 64
+_DELETED = ("deleted",)
+
+
+@dataclass
+class Packed:
+    values: dict[Place, Any] = field(default_factory=dict)
+    failures: dict[Place, NotPlainError] = field(default_factory=dict)
+
+    def of_whole_objects(self, failures: Iterable[Place] | None = None) -> dict[Place, Any]:
+        """All of an object's changes or none: a flag without its file handle is worse than neither."""
+        incomplete = {owner_of(holder) for holder, _ in (self.failures if failures is None else failures)}
+        return {place: value for place, value in self.values.items() if owner_of(place[0]) not in incomplete}
+
+
+class Changes:
+    def __init__(self, built: Baseline, device: torch.device, named: Callable[[], Mapping[str, Any]] = dict) -> None:
+        """`named` gives further objects that every process has under these names, such as the parameters."""
+        self.built, self._device, self._named = built, device, named
+
+    @cached_property
+    def _as_built(self) -> dict[tuple[Any, ...], Any]:
+        found: dict[tuple[Any, ...], Any] = {}
+        for place, value in self.built.items():
+            if type(value) in (list, tuple) and len(value) <= _LONGEST_INDEXED:
+                found |= {(*place, number): item for number, item in enumerate(value)}
+            found[place] = value
+        return {way: value for way, value in found.items() if type(value) not in (*SCALARS, tuple)}
+
+    def _known(self) -> dict[tuple[Any, ...], Any]:
+        return {(name,): value for name, value in self._named().items()} | self._as_built
+
+    def pack(self, values: Mapping[Place, Any]) -> Packed:
+        packed = Packed()
+        references = _References(self._known() if values else {}, self.built)
+        for place, value in values.items():
+            try:
+                packed.values[place] = _DELETED if value is ABSENT else references.pack(place, value)
+            except NotPlainError as error:
+                packed.failures[place] = error
+        return packed
+
+    def restore(self, saved: Mapping[Place, Any], tables: Mapping[str, Table]) -> list[Place]:
+        """Returns the places that refer to something which this process lacks. Their objects stay as they are."""
+        known, lacking = self._known() if saved else {}, []
+        for place, packed in saved.items():
+            try:
+                known[("now", place[0], place[1])] = self._unpack(packed, known, refill=False)
+            except LookupError:
+                lacking.append(place)
+        for (holder, name), packed in Packed(dict(saved)).of_whole_objects(lacking).items():
+            if holder in tables:
+                value, live = self._unpack(packed, known, refill=True), dict.get(tables[holder], name)
+                is_shared = type(live) is torch.Tensor and live.is_cpu and live.is_shared()  # with workers
+                known["now", holder, name] = value = refilled(live, value) if is_shared else value
+                assign(tables[holder], name, value)
+        return lacking
+
+    def _unpack(self, packed: Any, known: Mapping[tuple[Any, ...], Any], *, refill: bool) -> Any:
+        def resolve(way: tuple[Any, ...], contents: Any, view: Any) -> Any:
+            value = unpack(contents, self._device, resolve)
+            if way not in known and contents is not None:
+                return value
+            if view:
+                base = known[way] if view[0] else known[way].detach()
+                return base.as_strided(*view[1:])
+            return refilled(known[way], value) if refill and contents is not None else known[way]
+
+        return ABSENT if isinstance(packed, tuple) and packed[0] == "deleted" else unpack(packed, self._device, resolve)
+
+
+class _References:
+    def __init__(self, known: Mapping[tuple[Any, ...], Any], built: Baseline) -> None:
+        self._built = built
+        self._ways = {id(value): way for way, value in reversed(list(known.items()))}
+        self._storages = {key: way for way, value in reversed(list(known.items())) if (key := _storage_of(value))}
+
+    def pack(self, place: Place, value: Any) -> Any:
+        if type(value) in SCALARS:
+            return pack(value)
+        if value is self._built.earlier(place):
+            return "reference", place, self._contents(value), None
+        packed = pack(value, _LARGEST_BYTES, self._refer)
+        self._ways.setdefault(id(value), ("now", *place))
+        return packed
+
+    def _contents(self, value: Any) -> Any:
+        plain = dict(value) if isinstance(value, dict) else value  # a subclass is refilled, and so keeps its type
+        return pack(plain, _LARGEST_BYTES, lambda item: None if item is value else self._refer(item))
+
+    def _refer(self, value: Any) -> Any:
+        if way := self._ways.get(id(value)):
+            if len(way) == 2 and self._built.differs(way, value):
+                self._ways[id(value)] = None  # type: ignore[assignment]  # it may hold itself
+                try:
+                    return "reference", way, self._contents(value), None
+                finally:
+                    self._ways[id(value)] = way
+            return "reference", way, None, None
+        if type(value) is torch.Tensor and (way := self._storages.get(_storage_of(value))):
+            layout = value.requires_grad, list(value.shape), list(value.stride()), value.storage_offset()
+            return "reference", way, None, list(layout)
+        return None
+
+
+def _storage_of(value: Any) -> Any:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or not value.numel():
+        return None
+    return value.untyped_storage().data_ptr(), value.dtype

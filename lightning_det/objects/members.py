@@ -1,0 +1,127 @@
+"""What one object holds, read without running any of its code."""
+
+import functools
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from lightning_det.objects.generators import GENERATOR_TYPES
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MOST_ATTRIBUTES = 4096
+
+Step = tuple[Callable[[Any, Any], Any], Any]
+Member = tuple[str, Step, Any]  # how a user would write it, how to get it, and what it is now
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def builtin_base(kind: type) -> Any:
+    """The builtin container that this class is, whose methods a subclass may have overridden."""
+    return next((base for base in (dict, list, tuple, deque) if issubclass(kind, base)), None)
+
+
+def first_items(container: Any, count: int) -> list[Any]:
+    """In one call of C code, during which no other thread can change the container."""
+    base = builtin_base(type(container))
+    return list(islice(dict.values(container) if base is dict else base.__iter__(container), count))
+
+
+def items_of(container: Any, count: int, wanted: Callable[[Any], bool]) -> Iterator[Member]:
+    items = first_items(container, count)
+    keys = list(islice(dict.keys(container), count)) if issubclass(type(container), dict) else None
+    for number, item in enumerate(items):
+        if wanted(item) and keys is None:
+            yield f"[{number}]", (operator.getitem, number), item
+        elif keys is not None and wanted(item):
+            key = keys[number]
+            yield f"[{key if isinstance(key, str | int) else number!r}]", (dict.__getitem__, key), item
+
+
+def members_of(value: Any) -> Iterator[Member]:
+    """All but a container's items."""
+    kind: type = type(value)
+    if kind is types.FunctionType:
+        yield from _captured_by(value)
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield "", (getattr, "__self__"), value.__self__
+    elif kind is functools.partial:
+        yield from ((f".{part}", (getattr, part), getattr(value, part)) for part in ("func", "args", "keywords"))
+    for name, item in list(islice(attributes_of(value).items(), _MOST_ATTRIBUTES)):
+        if name not in _MODULE_TABLES or not issubclass(kind, torch.nn.Module):
+            yield f".{name}", (getattr, name), item
+        elif name == "_modules":
+            yield from ((f".{key}", (getattr, key), module) for key, module in list(item.items()))
+    yield from _reached_through_class(value)
+
+
+def _read(_: Any, source: Callable[[], Any]) -> Any:
+    return source()
+
+
+def _captured_by(function: Any) -> Iterator[Member]:
+    """What a function closes over and, unless it is a library's, the module-level objects that it names."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield f".{name}", (_read, functools.partial(getattr, cell, "cell_contents")), cell.cell_contents
+        except ValueError:  # not bound yet
+            continue
+    if function.__defaults__:
+        yield ".__defaults__", (getattr, "__defaults__"), function.__defaults__
+    if is_users(function):
+        scope = function.__globals__
+        for name in filter(scope.__contains__, _names_in(function.__code__)):
+            yield f".{name}", (_read, functools.partial(scope.get, name)), scope[name]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def is_users(function: Any) -> bool:
+    package = str(function.__module__).partition(".")[0]
+    installed = "-packages" in function.__code__.co_filename
+    return not installed and package != "lightning_det" and package not in sys.stdlib_module_names
+
+
+def _reached_through_class(value: Any) -> Iterator[Member]:
+    kind: type = type(value)
+    for owner, name in _class_members(kind):
+        member = vars(owner).get(name)
+        if isinstance(member, types.MemberDescriptorType):
+            try:
+                yield f".{name}", (getattr, name), member.__get__(value)
+            except AttributeError:  # an empty slot
+                continue
+        elif isinstance(member, types.FunctionType):
+            yield from _captured_by(member)
+        else:
+            yield f".{name}", (_read, functools.partial(getattr, owner, name)), member
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_members(kind: type) -> list[tuple[type, str]]:
+    """Slots, generators shared by a class (as MONAI's transforms have) and the methods that the user wrote."""
+    return [
+        (owner, name)
+        for owner in kind.__mro__
+        for name, member in vars(owner).items()
+        if issubclass(type(member), GENERATOR_TYPES)
+        or (type(member) is types.MemberDescriptorType and "__slots__" in vars(owner))
+        or (type(member) is types.FunctionType and is_users(member))
+    ]

@@ -1,0 +1,94 @@
+"""Calls of `train_dataloader()` and `val_dataloader()`, which a resume repeats as the whole run made them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.core.seeding import Seeding
+from lightning_det.data.loader import TRAIN
+from lightning_det.objects.generators import digest, preserved, seed
+from lightning_det.objects.keys import derive
+from lightning_det.state.generators import ModelGenerators
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+SEED_VARIABLE = "PL_GLOBAL_SEED"
+
+Request = dict[str, Any]
+
+
+class Requests:
+    def __init__(
+        self, trainer: "Trainer", seeding: Seeding, generators: ModelGenerators, at_epoch: Callable[[int], Any]
+    ) -> None:
+        self._trainer, self._seeding, self._generators, self._at_epoch = trainer, seeding, generators, at_epoch
+        self._made: dict[str, Request] = {}  # in the order of the first of each
+        self._expected: dict[str, Request] = {}
+
+    @contextmanager
+    def making(self, stage: str) -> Iterator[None]:
+        generators = self._generators
+        request = self._expected.pop(stage, None) or self._new_request()
+        generators.set_states(request["generators"])
+        held = generators.held()
+        states, digests = generators.states(held), {name: digest(generator) for name, generator in held.items()}
+        with (
+            self._at_epoch(request["epoch"]),
+            preserved(generators.globals.values()),
+            _sampler_seed(self._seeding.seeds.shared),
+        ):
+            for name, key in self._keys(stage, request).items():
+                seed(generators.globals[name], key)
+            yield
+        used = {name: state for name, state in states.items() if digest(held[name]) != digests[name]}
+        self._made[stage] = request | {"generators": used}
+
+    def _new_request(self) -> Request:
+        self._seeding.compare_ranks({}, for_good=False)
+        return {"epoch": self._trainer.current_epoch, "generators": {}, "apart": dict(self._seeding.seeds.apart)}
+
+    def _keys(self, stage: str, request: Request) -> dict[str, int]:
+        seeds = replace(self._seeding.seeds, apart=request.get("apart", {}))
+        epoch = request["epoch"] * bool(vars(self._trainer)["reload_dataloaders_every_n_epochs"])
+        # Version 1 gave both hooks one key, and so the same draws.
+        hook = [stage] if stage != TRAIN and seeds.version > 1 else []
+        return seeds.by_name(self._generators.globals, seeds.of_this_fit(derive("request", seeds.own, epoch, *hook)))
+
+    def state_dict(self) -> dict[str, Request]:
+        return dict(self._made)
+
+    def expect(self, saved: dict[str, Request], *, seed_changed: bool) -> list[str]:
+        """Returns the stages whose loaders were requested too early, and must be again."""
+        self._expected = dict(saved)
+        again = [
+            stage
+            for stage, made in self._made.items()
+            if seed_changed or made["epoch"] != saved.get(stage, made)["epoch"]
+        ]
+        for stage in self._made.keys() - set(again):
+            self._expected.pop(stage, None)
+        return again
+
+    def is_due(self, stage: str) -> bool:
+        return stage in self._expected
+
+    def is_next(self, stage: str) -> bool:
+        return next(iter(self._expected), None) == stage
+
+    def forget_expected(self) -> None:
+        self._expected = {}
+
+
+@contextmanager
+def _sampler_seed(seed: int) -> Iterator[None]:
+    """Lightning seeds the DistributedSampler that it adds from this variable."""
+    earlier = os.environ.get(SEED_VARIABLE)
+    os.environ[SEED_VARIABLE] = str(seed % 2**32)
+    try:
+        yield
+    finally:
+        os.environ.pop(SEED_VARIABLE, None)
+        os.environ.update({} if earlier is None else {SEED_VARIABLE: earlier})
