@@ -5,7 +5,6 @@ A value that the objects were built with is stored as a reference, so that it is
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,15 +33,12 @@ class Changes:
     def __init__(self, built: Baseline, device: torch.device, named: Callable[[], Mapping[str, Any]] = dict) -> None:
         """`named` gives further objects that every process has under these names, such as the parameters."""
         self.built, self._device, self._named = built, device, named
-
-    @cached_property
-    def _as_built(self) -> dict[tuple[Any, ...], Any]:
         found: dict[tuple[Any, ...], Any] = {}
-        for place, value in self.built.items():
+        for place, value in built.items():
             if type(value) in (list, tuple) and len(value) <= _LONGEST_INDEXED:
-                found |= {(*place, number): item for number, item in enumerate(value)}
+                found |= {(*place, number): item for number, item in enumerate(list(value))}
             found[place] = value
-        return {way: value for way, value in found.items() if type(value) not in (*SCALARS, tuple)}
+        self._as_built = {way: value for way, value in found.items() if type(value) not in (*SCALARS, tuple)}
 
     def _known(self) -> dict[tuple[Any, ...], Any]:
         return {(name,): value for name, value in self._named().items()} | self._as_built

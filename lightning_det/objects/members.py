@@ -43,7 +43,7 @@ def items_of(container: Any, count: int, wanted: Callable[[Any], bool]) -> Itera
     items = first_items(container, count)
     keys = list(islice(dict.keys(container), count)) if issubclass(type(container), dict) else None
     for number, item in enumerate(items):
-        if wanted(item) and keys is None:
+        if keys is None and wanted(item):
             yield f"[{number}]", (operator.getitem, number), item
         elif keys is not None and wanted(item):
             key = keys[number]

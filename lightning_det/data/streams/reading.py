@@ -87,6 +87,8 @@ class Reading:
     def _running(self) -> Iterator[None]:
         with self._lane.running(), ExitStack() as stack:
             for workers in self._stream.workers:
+                if self._batches is None:
+                    workers.draw_seed()
                 stack.enter_context(workers.joined())
             yield
 
@@ -166,6 +168,7 @@ class Reading:
         return {
             "keys": self.keys,
             "first": self.first,
+            "worker_counts": [workers.count for workers in stream.workers],
             "digests": {number: digest.result() for number, digest in self._digests} | {self.first: self.first_digest},
             "pulled": self.pulled,
             "is_exhausted": self.is_exhausted,

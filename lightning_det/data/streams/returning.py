@@ -30,6 +30,7 @@ class Return:
         self._stream, self._cursor, self._record = stream, cursor, cursor.record
         self._as_found = stream.carried.baseline(undoable=True)
         self._states = {name: (item, get_state(item)) for name, item in stream.carried.generators().items()}
+        self._has_its_workers = self._record["worker_counts"] == [workers.count for workers in stream.workers]
         self._reading: Reading | None = None
         self._at_attempt: tuple[Baseline, dict[str, int]] | None = None
 
@@ -105,7 +106,7 @@ class Return:
                 arrival.is_confirmed &= digests[number] == reading.digest_of_latest()
             if not arrival.is_confirmed and mark:
                 break
-            if not arrival.is_confirmed and number == reading.first < offset:
+            if not arrival.is_confirmed and number == reading.first < offset and self._has_its_workers:
                 # It may have gone to its position by itself, and is not skipped a second time.
                 reading.renumber_from(offset)
                 return Arrival(reading, [batch], 1, digests.get(offset) == reading.first_digest)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from lightning_det.data.batch_loader import stop_workers
@@ -38,6 +39,7 @@ class Workers:
         shared = context.RawValue("b", 0), context.RawValue("q", 0)
         self._start = WorkerStart(None, *shared, reports, sends_parcels, repeats_draws)
         self._in_main = Carried({"dataset": loader.dataset, "collate_fn": loader.collate_fn}) if self.persist else None
+        self._seed = 0
         self._when_started: Baseline | None = None
         self._at_pass_start: dict[int, dict[int, Any]] = {}
         self._latest: dict[int, tuple[int, int, str, Any]] = {}
@@ -55,11 +57,22 @@ class Workers:
     def joined(self) -> Iterator[None]:
         """Workers that are started meanwhile report here."""
         attributes, start = vars(self._loader), self._start
-        start.users_init, attributes["worker_init_fn"] = attributes["worker_init_fn"], start
+        lent: dict[str, Any] = {"worker_init_fn": start}
+        if self.persist and not self._are_running:
+            lent["generator"] = torch.Generator().manual_seed(self._seed)
+        own = {name: attributes[name] for name in lent}
+        start.users_init = own["worker_init_fn"]
+        attributes.update(lent)
         try:
             yield
         finally:
-            attributes["worker_init_fn"] = start.users_init
+            attributes.update(own)
+
+    def draw_seed(self) -> None:
+        """In every pass. PyTorch draws only as it starts persistent workers, which a resume does in a later one."""
+        if self.persist:
+            drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self._loader.generator))
+            self._seed = self._seed or drawn
 
     def begin_pass(self) -> int:
         self._receive()
@@ -87,7 +100,7 @@ class Workers:
     def _stored(self, carried: dict[int, Any]) -> dict[str, Any]:
         """Workers never see what the main process has assigned since their start, but those of a resume would."""
         since = self._in_main.earlier_values(self._when_started) if self._in_main and self._when_started else {}
-        return {"carried": dict(carried), "as_first_started": since | self._start.as_first_started}
+        return {"seed": self._seed, "carried": dict(carried), "as_first_started": since | self._start.as_first_started}
 
     def at_start_of(self, serial: int) -> dict[str, Any] | None:
         self._receive(serial)
@@ -106,7 +119,7 @@ class Workers:
     def resume(self, stored: dict[str, Any] | None, marks: dict[int, Any], *, partial: bool) -> None:
         """For the workers that are started next."""
         self.stop()
-        carried = stored["carried"] if stored else {}
+        carried, self._seed = (stored["carried"], stored["seed"]) if stored else ({}, 0)
         self._start.carried = {worker: state | {"with_partial": partial} for worker, state in carried.items()}
         self._start.as_first_started, self._start.marks = stored["as_first_started"] if stored else {}, marks
 
