@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_det.objects.assignments import assigned_in, methods_of
 from lightning_det.objects.baseline import ABSENT, Baseline, Place, holders_in, tables_of
 from lightning_det.objects.changes import Changes
 from lightning_det.objects.generators import Generators, set_state
@@ -19,7 +20,14 @@ _HOST = torch.device("cpu")
 class Carried:
     def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any] = (), device: torch.device = _HOST) -> None:
         self._roots, self._device = roots, device
-        self._tables = tables_of(holders_in(roots, skipped))
+        self._tables = tables_of(holders := holders_in(roots, skipped))
+        # A script may load the stream's state itself before a resume does, and that must leave no trace.
+        self._loadable = [
+            (name, attribute)
+            for name, holder in holders.items()
+            for code in methods_of(holder, ["load_state_dict"])
+            for attribute in assigned_in(code)
+        ]
         self._changes = Changes(Baseline(self._tables), device)
 
     def generators(self) -> Generators:
@@ -42,7 +50,7 @@ class Carried:
         partial = {place: value for place, value in packed.values.items() if place not in whole}
         holds_iterator = any(is_opaque_iterator(changed[place]) for place in packed.failures)
         return {
-            "attributes": whole,
+            "attributes": self._changes.pack({place: built.now(place) for place in self._loadable}).values | whole,
             "partial": partial,
             "is_whole": not holds_iterator and all(type(value) is bool for value in partial.values()),
             "generators": packed_states(self.generators()),
