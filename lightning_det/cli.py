@@ -82,7 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     errors = Screen(stderr=True)
     # The script runs in a session of its own, which these signals do not reach, so they have to unwind `check`.
-    hangup = [signal.SIGHUP] if os.name == "posix" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN else []
+    hears_hangup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+    hangup = [signal.SIGHUP] if hears_hangup else []
     earlier = {
         number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM, *hangup)
     }

@@ -5,6 +5,7 @@ Importing a namespace takes seconds and resets its logger's level, and `lightnin
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
@@ -17,12 +18,12 @@ def imported_namespaces() -> list[str]:
 
 
 def when_imported(action: Callable[[str], None]) -> None:
-    """Calls `action` with each namespace's name: now if it is imported, and otherwise as soon as it is."""
+    """Calls `action` once with each namespace's name: now if it is imported, and otherwise as soon as it is."""
     if not _actions:
         sys.meta_path.insert(0, _Finder())
-    _actions.append(action)
+    _actions.append(once := cache(action))  # a reload, or another import hook, brings a namespace by again
     for namespace in imported_namespaces():
-        action(namespace)
+        once(namespace)
 
 
 class _Finder:
@@ -31,7 +32,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in NAMESPACES:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.origin:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -40,10 +41,31 @@ def test_installs_and_resumes(tmp_path, source, package):
     shutil.rmtree(source)
     outside = {"PYTHONPATH": str(site)}
     assert str(site) in python("-c", "import lightning_det; print(lightning_det.__file__)", cwd=tmp_path, **outside)
-    modules = {path.relative_to(REPOSITORY) for path in REPOSITORY.glob("lightning_det/**/*.py")}
-    assert all((site / path).exists() for path in (*modules, "lightning_det/py.typed", "_lightning_det_entry.py"))
 
     script = (DIGITS / "train_cli.py", "fit", "--config", DIGITS / "config.yaml")
     assert_survives_a_kill(tmp_path, sys.executable, *script, **outside)
     shown = finish(start(site / "bin" / "lightning-det", "show", "killed/runs/cli/last.ckpt", cwd=tmp_path, **outside))
     assert "Seed" in shown
+
+
+def test_the_wheel_holds_the_package_and_nothing_else(source):
+    (source / "notes.py").touch()
+    files = [path for path in (source / "lightning_det").rglob("*") if path.is_file()]
+    wanted = {"_lightning_det_entry.py", "lightning_det/py.typed", *(str(path.relative_to(source)) for path in files)}
+    with zipfile.ZipFile(wheel(source)) as built:
+        assert {name for name in built.namelist() if ".dist-info/" not in name} == wanted
+        [points] = [built.read(name).decode() for name in built.namelist() if name.endswith("/entry_points.txt")]
+    assert points.count("_lightning_det_entry:callbacks") == 2 and "lightning_det.cli:main" in points
+
+
+def test_a_ledger_folder_does_not_hide_an_editable_install(tmp_path, source):
+    python("-m", "venv", "--without-pip", venv := tmp_path / "venv")
+    (work := tmp_path / "work").joinpath("lightning_det", "a run").mkdir(parents=True)
+    (work / "train.py").write_text("import lightning_det; print(lightning_det.__file__)")
+
+    def found():
+        return finish(start(venv / "bin" / "python", "train.py", cwd=work, PYTHONPATH="")).strip()
+
+    assert found() == "None"  # the folder alone passes for a package
+    python("-m", "pip", "--python", venv, "install", "--no-deps", "--editable", source, PYTHONPATH="")
+    assert found() == str(source / "lightning_det" / "__init__.py")
