@@ -38,7 +38,7 @@ def intercept(step: str, wrapper: Callable[..., Any]) -> None:
 
 
 def move_root(trainer: "Trainer", folder: str) -> None:
-    trainer._default_root_dir = folder
+    vars(trainer)["_default_root_dir"] = folder
 
 
 def is_tuning(trainer: "Trainer") -> bool:
