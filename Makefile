@@ -3,21 +3,31 @@ PYTHON ?= python3
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900
 OLD_LIGHTNING = 2.5.0.post0
+LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
+LIGHTNING_TESTS ?= loops checkpointing callbacks
 
-.PHONY: demo lint test test-slow test-old test-horovod soak bench
+.PHONY: demo lint test test-slow test-old test-libraries test-horovod test-lightning soak bench
 
-$(VENV)/ready: requirements-dev.txt pyproject.toml
+# Compiling every module would take most of the time. Python compiles those that it imports.
+$(VENV)/demo-ready: requirements-demo.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q --no-compile -r requirements-demo.txt -e .
 	touch $@
 
-demo: $(VENV)/ready
+# Tests start many processes, so here all is compiled. Some packages hold files that cannot be.
+$(VENV)/ready: requirements-dev.txt $(VENV)/demo-ready
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+	touch $@
+
+demo: $(VENV)/demo-ready
 	$(BIN)/python examples/digits/demo.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test: lint
 	$(PYTEST)
@@ -32,8 +42,20 @@ $(VENV)/old/ready: $(VENV)/ready
 		lightning==$(OLD_LIGHTNING) pytorch-lightning==$(OLD_LIGHTNING) rich==13.9.4
 	touch $@
 
+# Left out are the tests that do not depend on Lightning's version.
+ANY_LIGHTNING = differential fingerprint kernels layout ledger objects ranks upstream \
+	diagnose/test_stored.py diagnose/test_trace.py test_docs.py test_examples.py
+
 test-old: $(VENV)/old/ready
-	PYTHONPATH=$(abspath $(<D)) LIGHTNING=lightning.pytorch $(PYTEST) --ignore tests/fingerprint --ignore tests/kernels
+	PYTHONPATH=$(abspath $(<D)) LIGHTNING=lightning.pytorch $(PYTEST) $(ANY_LIGHTNING:%=--ignore tests/%)
+
+$(VENV)/libraries/ready: requirements-libraries.txt requirements-libraries-no-deps.txt $(VENV)/ready
+	$(BIN)/pip install -q -r requirements-demo.txt -r requirements-libraries.txt
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) -r requirements-libraries-no-deps.txt
+	touch $@
+
+test-libraries: $(VENV)/libraries/ready
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -m libraries tests/libraries
 
 # Horovod asks for C++14 and torch needs C++17, so the compiler is wrapped.
 $(VENV)/horovod/ready: | $(VENV)/ready
@@ -47,8 +69,24 @@ $(VENV)/horovod/ready: | $(VENV)/ready
 test-horovod: $(VENV)/horovod/ready
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m horovod
 
+# Lightning's own tests, with the callback added. No source distribution holds them, so they come from its repository,
+# at the tag of the installed version.
+UPSTREAM = $(abspath $(VENV))/upstream/$(LIGHTNING_VERSION)
+LIGHTNING_VERSION = $(shell $(BIN)/python -c "from importlib.metadata import version; print(version('lightning'))")
+
+test-lightning: $(VENV)/ready
+	$(BIN)/pip install -q cloudpickle omegaconf pytest-rerunfailures
+	test -d $(UPSTREAM) || git clone -q --depth 1 --branch $(LIGHTNING_VERSION) $(LIGHTNING_REPOSITORY) $(UPSTREAM)
+	cd $(UPSTREAM)/tests && PYTHONPATH=$(CURDIR) $(abspath $(BIN))/python -m pytest -q -n 2 --timeout 900 -rfEX \
+		-p tests.upstream.plugin $(LIGHTNING_TESTS:%=tests_pytorch/%)
+
+SOAK = $(PYTEST) -n 0 -s --timeout 0
+
 soak: $(VENV)/ready
-	KILLS=100 $(PYTEST) -n 0 -s --timeout 0 tests/trainer/test_kills.py
+	KILLS=100 $(SOAK) tests/trainer/test_kills.py
+	STOPS=100 $(SOAK) tests/trainer/test_kills.py -k stop
+	PROGRAMS=3000 $(SOAK) tests/differential/test_no_harm.py
+	HISTORIES=500 $(SOAK) tests/core -k histories
 
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks $(ONLY)
