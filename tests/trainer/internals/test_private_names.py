@@ -19,6 +19,8 @@ from tests.support.namespace import pl
 from tests.trainer.internals.assumptions import NOT_YET_IN_LIGHTNING
 
 INTERNALS = "trainer/internals/"
+# Every strategy overrides this one to wrap its model, and Lightning has no public method for that.
+FOR_STRATEGIES = {"_setup_model"}
 _DEFINITION = re.compile(r"(?:def|class) (_\w+)|(?:^\s*|\.)(_\w+)(?=:| =|, [\w., ]+ =)", re.MULTILINE)
 
 
@@ -75,7 +77,7 @@ def overrides_of_strategies(path, tree):
     kinds = nodes(tree, ast.ClassDef) if path.startswith("strategies/") else ()
     inherited = {*dir(pl.strategies.DDPStrategy), *dir(pl.strategies.FSDPStrategy)}
     methods = {node.name for kind in kinds for node in nodes(kind, ast.FunctionDef)}
-    return {name for name in methods & inherited if not name.startswith("__") and name.startswith("_")}
+    return {name for name in methods & inherited - FOR_STRATEGIES if re.match("_[a-z]", name)}
 
 
 def used_outside_internals(files):
@@ -101,7 +103,7 @@ def test_private_names_are_used_in_one_place():
         ("in_namespace_of(trainer, 'trainer.call._call_callback_hooks')", "_call_callback_hooks"),
         ("from pytorch_lightning.loops import _FitLoop", "_FitLoop"),
         ("class Mine(Strategy):\n    def syncs(self):\n        return self._layer_sync", "_layer_sync"),
-        ("class Mine(Strategy):\n    def _setup_model(self, model): ...", "_setup_model"),
+        ("class Mine(Strategy):\n    def _setup_optimizer(self): ...", "_setup_optimizer"),
     ],
 )
 def test_a_use_elsewhere_is_found(code, name):

@@ -6,7 +6,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
-from tests.trainer.internals.assumptions import Journal, assumes, fit
+from tests.trainer.internals.assumptions import Journal, assumes, build, fit, note_calls
 
 
 def fit_with_ddp(folder):
@@ -42,3 +42,11 @@ def test_a_hook_can_be_added_late(seen):
 @assumes("ddp.py", "DDP reduces the parameters that any batch of an accumulation window has used, and no others")
 def test_a_window_remembers_the_used_parameters(seen):
     assert seen["reduced"] == [1, 1, 0]
+
+
+@assumes("ddp.py", "`_setup_model`, which det_horovod overrides, comes between the device and the optimizers")
+def test_where_a_strategy_wraps_the_model(tmp_path):
+    trainer, module = build(tmp_path), Journal(configure_optimizers=None)
+    note_calls(module.calls, trainer.strategy, "model_to_device", "_setup_model")
+    trainer.fit(module)
+    assert module.calls[:3] == ["model_to_device", "_setup_model", "configure_optimizers"]
