@@ -8,7 +8,7 @@ LIGHTNING_TESTS ?= loops checkpointing callbacks
 
 .PHONY: demo lint test test-slow test-old test-libraries test-horovod test-lightning soak bench
 
-# Compiling every module would take most of the time. Python compiles those that it imports.
+# Compiling every module would take most of the time. Python compiles those that it imports, and keeps them.
 $(VENV)/demo-ready: requirements-demo.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q --no-compile -r requirements-demo.txt -e .
@@ -21,7 +21,7 @@ $(VENV)/ready: requirements-dev.txt $(VENV)/demo-ready
 	touch $@
 
 demo: $(VENV)/demo-ready
-	$(BIN)/python examples/digits/demo.py
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python examples/digits/demo.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
