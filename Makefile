@@ -5,6 +5,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900
 OLD_LIGHTNING = 2.5.0.post0
 LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
 LIGHTNING_TESTS ?= loops checkpointing callbacks
+LIGHTNING_JOBS ?= 2
 
 .PHONY: demo lint test test-slow test-old test-libraries test-horovod test-lightning soak bench
 
@@ -77,7 +78,7 @@ LIGHTNING_VERSION = $(shell $(BIN)/python -c "from importlib.metadata import ver
 test-lightning: $(VENV)/ready
 	$(BIN)/pip install -q cloudpickle omegaconf pytest-rerunfailures
 	test -d $(UPSTREAM) || git clone -q --depth 1 --branch $(LIGHTNING_VERSION) $(LIGHTNING_REPOSITORY) $(UPSTREAM)
-	cd $(UPSTREAM)/tests && PYTHONPATH=$(CURDIR) $(abspath $(BIN))/python -m pytest -q -n 2 --timeout 900 -rfEX \
+	cd $(UPSTREAM)/tests && PYTHONPATH=$(CURDIR) $(abspath $(BIN))/python -m pytest -q -n $(LIGHTNING_JOBS) --timeout 900 -rfEX \
 		-p tests.upstream.plugin $(LIGHTNING_TESTS:%=tests_pytorch/%)
 
 SOAK = $(PYTEST) -n 0 -s --timeout 0
