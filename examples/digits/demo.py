@@ -81,7 +81,7 @@ def resumes_exactly(root, deterministic):
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload(["lightning_det", "sklearn.datasets"])
+    multiprocessing.set_forkserver_preload(["lightning_det", "pytorch_lightning", "sklearn.datasets", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
         ours, stock = Path(folder, "ours"), Path(folder, "stock")
         print("1. Trainer(callbacks=[Deterministic()])", flush=True)
