@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -15,6 +15,9 @@ from lightning_det.objects.generators import GENERATOR_TYPES
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MOST_ATTRIBUTES = 4096
+# Wherever they are installed.
+_NEVER_THE_USERS = ("lightning_det", "lightning", "lightning_fabric", "pytorch_lightning", "litdata", "torch")
+_CONTAINERS = frozenset({dict, OrderedDict, list, tuple})
 
 Step = tuple[Callable[[Any, Any], Any], Any]
 Member = tuple[str, Step, Any]  # how a user would write it, how to get it, and what it is now
@@ -28,6 +31,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+@functools.lru_cache(maxsize=4096)
 def builtin_base(kind: type) -> Any:
     """The builtin container that this class is, whose methods a subclass may have overridden."""
     return next((base for base in (dict, list, tuple, deque) if issubclass(kind, base)), None)
@@ -50,8 +54,8 @@ def items_of(container: Any, count: int, wanted: Callable[[Any], bool]) -> Itera
             yield f"[{key if isinstance(key, str | int) else number!r}]", (dict.__getitem__, key), item
 
 
-def members_of(value: Any) -> Iterator[Member]:
-    """All but a container's items."""
+def members_of(value: Any, is_leaf: Callable[[type], bool]) -> Iterator[Member]:
+    """All but a container's items, and attributes that can hold nothing."""
     kind: type = type(value)
     if kind is types.FunctionType:
         yield from _captured_by(value)
@@ -60,11 +64,14 @@ def members_of(value: Any) -> Iterator[Member]:
     elif kind is functools.partial:
         yield from ((f".{part}", (getattr, part), getattr(value, part)) for part in ("func", "args", "keywords"))
     for name, item in list(islice(attributes_of(value).items(), _MOST_ATTRIBUTES)):
+        if is_leaf(type(item)) or (type(item) in _CONTAINERS and not item):
+            continue
         if name not in _MODULE_TABLES or not issubclass(kind, torch.nn.Module):
             yield f".{name}", (getattr, name), item
         elif name == "_modules":
             yield from ((f".{key}", (getattr, key), module) for key, module in list(item.items()))
-    yield from _reached_through_class(value)
+    if _class_members(kind):
+        yield from _reached_through_class(value)
 
 
 def _read(_: Any, source: Callable[[], Any]) -> Any:
@@ -80,23 +87,27 @@ def _captured_by(function: Any) -> Iterator[Member]:
             continue
     if function.__defaults__:
         yield ".__defaults__", (getattr, "__defaults__"), function.__defaults__
-    if is_users(function):
+    if _is_users(function):
         scope = function.__globals__
         for name in filter(scope.__contains__, _names_in(function.__code__)):
             yield f".{name}", (_read, functools.partial(scope.get, name)), scope[name]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in _names_in(item))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
-def is_users(function: Any) -> bool:
-    package = str(function.__module__).partition(".")[0]
-    installed = "-packages" in function.__code__.co_filename
-    return not installed and package != "lightning_det" and package not in sys.stdlib_module_names
+def _is_users(function: Any) -> bool:
+    return _is_users_file(str(function.__module__), function.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users_file(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
+    installed = "-packages" in file or package in _NEVER_THE_USERS
+    return not installed and package not in sys.stdlib_module_names
 
 
 def _reached_through_class(value: Any) -> Iterator[Member]:
@@ -123,5 +134,5 @@ def _class_members(kind: type) -> list[tuple[type, str]]:
         for name, member in vars(owner).items()
         if issubclass(type(member), GENERATOR_TYPES)
         or (type(member) is types.MemberDescriptorType and "__slots__" in vars(owner))
-        or (type(member) is types.FunctionType and is_users(member))
+        or (type(member) is types.FunctionType and _is_users(member))
     ]

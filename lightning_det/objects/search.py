@@ -65,10 +65,15 @@ def find_generators(roots: Mapping[str, Any]) -> Generators:
 
 
 def is_private_generator(value: Any) -> bool:
-    kind = type(value)
-    if not issubclass(kind, GENERATOR_TYPES) or issubclass(kind, random.SystemRandom):
+    kind: type = type(value)
+    if not _is_generator(kind):
         return False
     return not any(value is shared for shared in (*HOST_GENERATORS.values(), *torch.cuda.default_generators))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_generator(kind: type) -> bool:
+    return issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -108,8 +113,9 @@ class _Walk:
 
     def _admits(self, value: Any, *, is_item: bool) -> bool:
         kind: type = type(value)
-        base = builtin_base(kind)
-        if _is_leaf(kind) or id(value) in self._seen or (base is dict and not dict.__len__(value)):
+        if _is_leaf(kind) or id(value) in self._seen:
+            return False
+        if (base := builtin_base(kind)) is dict and not dict.__len__(value):
             return False
         if is_item or not base:  # a container that has a name is structure
             if not self._has_room(kind):
@@ -122,11 +128,12 @@ class _Walk:
         return True
 
     def _admitted_from(self, value: Any) -> Iterator[Member]:
-        if base := builtin_base(type(value)):
+        kind: type = type(value)
+        if base := builtin_base(kind):
             count = self._items_to_search(value, base.__len__(value))
             if any(map(self._has_room, set(map(type, first_items(value, count))))):
                 yield from items_of(value, count, lambda item: self._admits(item, is_item=True))
-        yield from (member for member in members_of(value) if self._admits(member[2], is_item=False))
+        yield from (member for member in members_of(value, _is_leaf) if self._admits(member[2], is_item=False))
 
     def _items_to_search(self, container: Any, length: int) -> int:
         if length <= _LONGEST_SEARCHED:
