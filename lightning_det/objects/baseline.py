@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from itertools import islice
 from queue import Queue
 from threading import Thread
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from lightning_det.objects.in_place import refilled
-from lightning_det.objects.members import attributes_of
+from lightning_det.objects.members import attributes_of, per_class
 from lightning_det.objects.search import walk
 
 ABSENT: Any = object()
@@ -59,7 +58,7 @@ def spoken(place: Place) -> str:
     return f"{holder[:-2]}[{place[1]!r}]" if holder.endswith(ITEMS) else f"{holder}.{place[1]}"
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _may_hold_settings(kind: type) -> bool:
     """A queue's counter or a thread's flag belongs to its process. Given to another, it could make that one hang."""
     if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names or issubclass(kind, Queue | Thread):

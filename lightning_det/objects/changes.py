@@ -104,7 +104,7 @@ class _References:
     def _refer(self, value: Any) -> Any:
         if way := self._ways.get(id(value)):
             if len(way) == 2 and self._built.differs(way, value):
-                self._ways[id(value)] = None  # type: ignore[assignment]  # it may hold itself
+                del self._ways[id(value)]  # it may hold itself
                 try:
                     return "reference", way, self._contents(value), None
                 finally:

@@ -7,7 +7,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -19,8 +19,13 @@ _MOST_ATTRIBUTES = 4096
 _NEVER_THE_USERS = ("lightning_det", "lightning", "lightning_fabric", "pytorch_lightning", "litdata", "torch")
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple})
 
+T = TypeVar("T")
 Step = tuple[Callable[[Any, Any], Any], Any]
 Member = tuple[str, Step, Any]  # how a user would write it, how to get it, and what it is now
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return cast("Callable[[type], T]", functools.lru_cache(maxsize=4096)(function))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -31,7 +36,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def builtin_base(kind: type) -> Any:
     """The builtin container that this class is, whose methods a subclass may have overridden."""
     return next((base for base in (dict, list, tuple, deque) if issubclass(kind, base)), None)
@@ -125,7 +130,7 @@ def _reached_through_class(value: Any) -> Iterator[Member]:
             yield f".{name}", (_read, functools.partial(getattr, owner, name)), member
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def _class_members(kind: type) -> list[tuple[type, str]]:
     """Slots, generators shared by a class (as MONAI's transforms have) and the methods that the user wrote."""
     return [

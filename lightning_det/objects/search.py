@@ -19,7 +19,16 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_det.objects.generators import GENERATOR_TYPES, HOST_GENERATORS, Generators
-from lightning_det.objects.members import Member, Step, attributes_of, builtin_base, first_items, items_of, members_of
+from lightning_det.objects.members import (
+    Member,
+    Step,
+    attributes_of,
+    builtin_base,
+    first_items,
+    items_of,
+    members_of,
+    per_class,
+)
 
 __all__ = ["Path", "attributes_of", "find", "find_generators", "generator_paths", "is_private_generator", "walk"]
 
@@ -65,24 +74,23 @@ def find_generators(roots: Mapping[str, Any]) -> Generators:
 
 
 def is_private_generator(value: Any) -> bool:
-    kind: type = type(value)
-    if not _is_generator(kind):
+    if not _is_generator(type(value)):
         return False
     return not any(value is shared for shared in (*HOST_GENERATORS.values(), *torch.cuda.default_generators))
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def _is_generator(kind: type) -> bool:
     return issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def _is_leaf(kind: type) -> bool:
     is_hosts = any(base.__name__ in _HOSTS_OWN and "lightning" in str(base.__module__) for base in kind.__mro__)
     return is_hosts or issubclass(kind, _LEAVES) or str(kind.__module__).startswith("lightning_det.")
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def _room_for(kind: type) -> int:
     if _is_leaf(kind):
         return 0

@@ -13,7 +13,8 @@ def reset_by_hooks(listeners: Iterable[str], holders: Mapping[str, Any]) -> Iter
     """A callback's hook is handed the model, which is the holder named ""."""
     for listener in listeners:
         scope = {name: holders[name] for name in (listener, "") if name in holders}
-        codes, names = list(methods_of(holders.get(listener), _HOOKS)), set()
+        codes = list(methods_of(holders.get(listener), _HOOKS))
+        names: set[str] = set()
         for code in codes:
             if new := set(code.co_names) - names:
                 names |= new

@@ -9,7 +9,7 @@ def may_become_equal(program, a, b):
 
 
 def may_come_apart(program, a, b):
-    is_keyed = _keyed_by_batch(program, a, b) or _ordered_by_epoch(program, a, b)
+    is_keyed = _keyed_by_batch(program, a, b) or _ordered_by_epoch(program, a, b) or _keyed_by_generator(program, a, b)
     return is_keyed or _unlike(a, b) or may_become_equal(program, a, b)
 
 
@@ -18,7 +18,19 @@ def may_cover_otherwise(program, stage, number):
 
 
 def may_be_called_otherwise(program, call):
-    return _prefetched_in_vain(program, call)
+    return _prefetched_in_vain(program, call) or _started_in_vain(program, call) or _asked_twice(program, call)
+
+
+def _asked_twice(program, call):
+    """As PyTorch starts workers, it asks for the sampler's iterator twice. The released order comes from one."""
+    loader = program.loaders.get((call.stage, call.loader))
+    return call.name == "sampler.__iter__" and loader.is_map and loader.workers > 0
+
+
+def _started_in_vain(program, call):
+    """Lightning starts a reloaded loader twice, and drops the first pass. With the callback, that one never starts."""
+    is_reloaded = program.built.endswith("each epoch") and program.epochs > 1
+    return is_reloaded and call.stage == "train" and call.loader is not None
 
 
 def _validation_repeats(a, b):
@@ -57,6 +69,12 @@ def _ordered_by_epoch(program, a, b):
     return shuffles_by_generator or loader.order.home == "held"
 
 
+def _keyed_by_generator(program, a, b):
+    """All of a loader's released keys hold that of its `generator=`, which a later fit finds moved on."""
+    loader = program.loaders.get((a.stage, a.source))
+    return a.what in ("order", "samples") and loader.is_map and bool(loader.generator) and a.fit != b.fit
+
+
 def _seeded_by_a_stream(program, stage, source):
     """A stream has its own global generators, so a seed that it gives them no longer reaches the rest of the script."""
     loader = program.loaders.get((stage, source))
@@ -80,8 +98,5 @@ def _prefetched_in_vain(program, call):
         return False
     if call.stage == "val":
         return program.sanity_check
-    # Lightning starts a reloaded loader twice, and drops the first pass.
-    if program.built.endswith("each epoch") and program.epochs > 1:
-        return True
     # Beside a stream, Lightning starts the first loader again before it learns that the second has ended too.
     return call.loader < len(program.train) - 1 and not all(loader.is_map for loader in program.train)

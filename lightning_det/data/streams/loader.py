@@ -99,9 +99,9 @@ class StreamLoader(ResumableLoader):
             self._end_pass()
         stream, last = self._stream, self._latest
         workers = [each.at_end() if each.persist else {} for each in stream.workers]
-        left = {"carried": stream.carried.state_dict(), "workers": workers}
+        left: dict[str, Any] = {"carried": stream.carried.state_dict(), "workers": workers}
         holds_iterator = self._is_an_iterator or (not has_state(stream.source) and stream.carried.iterators())
-        is_whole = left["carried"]["is_whole"] and None not in workers and not holds_iterator  # type: ignore[call-overload]
+        is_whole = left["carried"]["is_whole"] and None not in workers and not holds_iterator
         return left | {"is_whole": is_whole, "last": last and self.stored(last._replace(offset=last.record.pulled))}
 
     def resume_at(self, cursor: Cursor) -> None:

@@ -172,7 +172,7 @@ class Reading:
             "digests": {number: digest.result() for number, digest in self._digests} | {self.first: self.first_digest},
             "pulled": self.pulled,
             "is_exhausted": self.is_exhausted,
-            "mark": _opened((confirmed[-1:] or marks[:1] or [None])[0]),
+            "mark": _opened(*(confirmed[-1] if confirmed else marks[0])) if marks else None,
             "mark_is_confirmed": bool(confirmed),
             "changed": self._baseline.changed(),
             "drawn": [name for name, state in now.items() if _differ(state, self.at_start["generators"].get(name))],
@@ -186,11 +186,8 @@ def _differ(state: Any, other: Any) -> bool:
     return fingerprint(state) != fingerprint(other)
 
 
-def _opened(mark: tuple[int, Any] | None) -> list[Any] | None:
+def _opened(offset: int, state: Any) -> list[Any]:
     """Workers send their states as bytes, which are opened only for a checkpoint."""
-    if mark is None:
-        return None
-    offset, state = mark
     if "workers" in state:
         state = {
             "workers": {n: pickle.loads(each) if type(each) is bytes else each for n, each in state["workers"].items()}

@@ -90,7 +90,7 @@ class Return:
             reading.close()
         self._reading = Reading(stream, record["keys"], record["first"])
         if mark:
-            self._reading.start_from(*mark, record)
+            self._reading.start_from(mark[0], mark[1], record)
         return self._reading
 
     def _attempt(self, mark: Any, *, partial: bool) -> Arrival:

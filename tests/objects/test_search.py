@@ -1,0 +1,110 @@
+"""Looking through a user's objects ends soon, finds the generators, and never fails."""
+
+import random
+import threading
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+from torch.utils.data import ConcatDataset
+
+from lightning_det.objects.baseline import Baseline, holders_in, tables_of
+from lightning_det.objects.search import find_generators, walk
+from tests.support.data import Rows
+
+
+class Node:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def tree(depth):
+    return Node(left=tree(depth - 1), right=tree(depth - 1)) if depth else None
+
+
+def chain(length):
+    link = None
+    for _ in range(length):
+        link = [link]
+    return link
+
+
+def owned(count):
+    owner = Node()
+    owner.records = [Node(owner=owner) for _ in range(count)]
+    return owner
+
+
+LARGE = {
+    "records": lambda size: [Node(boxes=[1, 2]) for _ in range(size)],
+    "records that know their owner": owned,
+    "index by class": lambda size: {label: [("x", label) for _ in range(size // 200)] for label in range(200)},
+    "buffer": lambda size: deque((number, [number]) for number in range(size)),
+    "tree": lambda size: tree(size.bit_length()),
+    "chain": lambda size: chain(size // 20),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_more_data_is_not_more_work_and_hides_no_generator(name):
+    generator, visited = random.Random(1), []
+    for size in (5_000, 50_000):
+        dataset = Node(data=LARGE[name](size), augment=Node(steps=[Node(parts={"noise": Node(rng=generator)})]))
+        visited.append(sum(1 for _ in walk({"dataset": dataset})))
+        assert find_generators({"dataset": dataset}) == {"dataset.augment.steps[0].parts['noise'].rng": generator}
+    assert visited[0] == visited[1] < 1500
+
+
+def test_many_datasets_with_a_generator_each_are_all_found():
+    parts = [Rows(1) for _ in range(1500)]
+    for part in parts:
+        part.transform = Node(rng=random.Random(1))
+    assert len(find_generators({"": ConcatDataset(parts)})) == 1500
+
+
+class Hostile(list):
+    def refuse(self, *arguments):
+        raise AssertionError("the search ran the user's code")
+
+    __iter__ = __len__ = __getattr__ = __getitem__ = __eq__ = __bool__ = refuse
+
+
+def test_none_of_the_users_code_runs():
+    generator = random.Random(1)
+    assert list(find_generators({"": Node(items=Hostile([generator]))}).values()) == [generator]
+    with pytest.raises(AssertionError):
+        len(Hostile())
+
+
+def test_containers_may_change_in_another_thread():
+    busy, done = Node(jobs=deque(), results={}, rng=random.Random(1)), threading.Event()
+
+    def work():
+        while not done.is_set():
+            for number in range(300):
+                busy.jobs.append({"step": [number]})
+                busy.results[number] = Node(value=number)
+            busy.jobs.clear()
+            busy.results.clear()
+
+    (thread := threading.Thread(target=work)).start()
+    try:
+        for _ in range(30):
+            assert list(find_generators({"": busy})) == ["rng"]
+            Baseline(tables_of(holders_in({"": busy})), undoable=True).changed()
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_baseline_tells_changes_and_takes_them_back():
+    holder = SimpleNamespace(count=0, order=list(range(5000)), by_name={"a": 1}, same=[1.5], gone=1)
+    order, baseline = holder.order, Baseline(tables_of({"h": holder}), undoable=True)
+    assert baseline.changed() == []
+    holder.count, holder.by_name["b"], holder.new = 1, 2, 3
+    del holder.gone
+    order.reverse()
+    assert sorted(name for _, name in baseline.changed()) == ["b", "count", "gone", "new", "order"]
+    baseline.undo()
+    assert vars(holder) == {"count": 0, "order": list(range(5000)), "by_name": {"a": 1}, "same": [1.5], "gone": 1}
+    assert holder.order is order

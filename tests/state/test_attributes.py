@@ -1,0 +1,128 @@
+"""What an epoch's hooks change comes back as it was: the same objects, of the same types, whole or not at all."""
+
+import enum
+import io
+from collections import Counter, OrderedDict, deque
+
+import pytest
+import torch
+
+from tests.support.model import Model
+from tests.support.runs import AT_EPOCH_END, Recipe, assert_same_ending, train
+
+
+class Stage(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+class Meter:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.total = 0
+
+
+class Resets(Model):
+    """In the first epoch, its hooks change nothing that could be seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.meter, self.rows = Meter(), 0
+
+    def on_train_epoch_start(self):
+        self.meter.reset()
+
+    def on_train_epoch_end(self):
+        self.rows = 0
+
+    def loss(self, batch):
+        self.meter.total += 1
+        self.rows += len(batch)
+        return super().loss(batch) * self.meter.total / self.rows
+
+
+class Containers(Model):
+    def on_train_epoch_start(self):
+        self.ranks, self.counts, self.recent = OrderedDict(a=1, b=2, c=3), Counter(), deque([1], 2)
+        self.also_recent, self.stage = self.recent, Stage(min(self.current_epoch + 1, 2))
+
+    def loss(self, batch):
+        _, rank = self.ranks.popitem(last=False)
+        self.ranks[f"{self.global_step}"] = rank
+        self.counts["steps"] += 1
+        self.recent.append(rank)
+        return super().loss(batch) * sum(self.also_recent) * self.counts["steps"] * self.stage.value
+
+
+class Points(Model):
+    """At objects that it was built with."""
+
+    def __init__(self):
+        super().__init__()
+        self.other_drop, self.scales = torch.nn.Dropout(0.5), [torch.ones(1), torch.zeros(1)]
+
+    def on_train_epoch_start(self):
+        self.drop, self.other_drop = self.other_drop, self.drop
+        self.row, self.decayed = self.first.weight.detach()[1], [self.last.weight]
+        self.scale = self.scales[self.current_epoch % 2]
+
+    def loss(self, batch):
+        self.holds_its_own = any(self.scale is scale for scale in self.scales)
+        return super().loss(batch) * self.row.sum() + self.decayed[0].norm() * self.scale.sum() * self.holds_its_own
+
+
+class ChangesInPlace(Model):
+    def __init__(self):
+        super().__init__()
+        self.weights, self.order = torch.ones(3), [1, 2, 3]
+        self.middle, self.same_order = self.weights[1:2], [self.order]
+
+    def on_train_epoch_start(self):
+        self.weights *= 0.9
+        self.order.append(self.order.pop(0))
+
+    def loss(self, batch):
+        return super().loss(batch) * self.middle.sum() * self.same_order[0][0]
+
+
+@pytest.mark.parametrize("model", [Resets, Containers, Points, ChangesInPlace])
+def test_resumes_without_a_warning(tmp_path, model, recwarn):
+    whole = train(tmp_path, Recipe(model))
+    for step in (1, 5):
+        resumed = train(tmp_path, Recipe(model), f"resumed{step}", whole.checkpoints[step])
+        assert_same_ending(whole, resumed)
+        assert resumed.report.status == "verified"
+    assert not [warning for warning in recwarn if "an epoch hook" in str(warning.message)]
+
+
+class OpensALog(Model):
+    opened_in = None
+
+    def on_train_epoch_start(self):
+        if self.opened_in is None:
+            self.opened_in, self.log_file = self.current_epoch, io.StringIO()
+        self.log_file.write("started")
+
+
+def test_an_object_is_restored_whole_or_not_at_all(tmp_path):
+    recipe = Recipe(OpensALog, save=AT_EPOCH_END)
+    with pytest.warns(UserWarning, match="self.log_file, which cannot go into a checkpoint.*nothing else"):
+        resumed = train(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[0])
+    assert (resumed.model.opened_in, resumed.report.status) == (1, "verified")
+
+
+class NotesItsStart(Model):
+    def on_train_start(self):
+        self.started_in = self.current_epoch
+
+
+@pytest.mark.parametrize(
+    ("save", "number"), [(AT_EPOCH_END, 1), ({"every_n_train_steps": 2}, 2), ({"every_n_train_steps": 2}, 3)]
+)
+def test_on_train_start_sees_the_epoch_that_lightning_shows(tmp_path, save, number):
+    source = train(tmp_path, Recipe(NotesItsStart, save=save)).checkpoints[number]
+    ours, stock = (
+        train(tmp_path, Recipe(NotesItsStart, save=None, options=given), "again", source) for given in ({}, None)
+    )
+    assert ours.model.started_in == stock.model.started_in > 0
