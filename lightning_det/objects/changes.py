@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, Table, assign, owner_of
-from lightning_det.objects.in_place import refilled
+from lightning_det.objects.in_place import REFILLABLE, refilled
 from lightning_det.objects.plain import NotPlainError, pack, unpack
 
 _LARGEST_BYTES = 64 * 2**20
@@ -92,7 +92,7 @@ class _References:
         if type(value) in SCALARS:
             return pack(value)
         if value is self._built.earlier(place):
-            return "reference", place, self._contents(value), None
+            return "reference", place, self._contents(value) if isinstance(value, REFILLABLE) else None, None
         packed = pack(value, _LARGEST_BYTES, self._refer)
         self._ways.setdefault(id(value), ("now", *place))
         return packed

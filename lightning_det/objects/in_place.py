@@ -8,6 +8,8 @@ import torch
 
 from lightning_det.objects.generators import GENERATOR_TYPES, get_state, set_state
 
+REFILLABLE = (dict, list, deque, set, torch.Tensor, np.ndarray, *GENERATOR_TYPES)
+
 
 def refilled(live: Any, value: Any) -> Any:
     """`live` with the contents of `value`, or `value` itself where they do not fit into it."""
