@@ -38,14 +38,11 @@ class Mode:
         _Flags(True, self.warn_only, self.fill_uninitialized_memory, True, False).write()
         Switches(self.kernels, self.portable_dropout).write()
 
-    def overridden_by(self) -> list[str]:
-        """The Trainer arguments that would explain how the flags have changed since `apply`."""
-        flags = _Flags.read()
-        arguments = ["benchmark=True"] if flags.benchmark else []
-        if not flags.algorithms:
-            arguments.append("deterministic=False")
-        elif flags.warn_only != self.warn_only:
-            arguments.append('deterministic="warn"' if flags.warn_only else "deterministic=True")
+    def overrides(self, deterministic: bool | str | None = None, benchmark: bool | None = None) -> list[str]:
+        """Of these Trainer arguments, those that ask for something else."""
+        arguments = ["benchmark=True"] if benchmark else []
+        if deterministic is not None and deterministic != ("warn" if self.warn_only else True):
+            arguments.append('deterministic="warn"' if deterministic == "warn" else f"deterministic={deterministic}")
         return arguments
 
 

@@ -11,6 +11,8 @@ from lightning_det.state.extra_tensors import Extra, ExtraTensors, by_place
 
 # When a run stops, weights up to this size are copied, in case the closing hooks change them.
 _LARGEST_COPY_BYTES = 256 * 2**20
+# The components put the other kinds back.
+_TENSOR_KINDS = ("param", "buffer", "optimizer")
 
 
 @dataclass
@@ -30,6 +32,15 @@ class Bookmarks:
     @property
     def run_has_ended(self) -> bool:
         return self._after_end is not None
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the loop does what it does only because the run ends here."""
+        return self._before_stop is not None
+
+    def note_batch(self) -> None:
+        """A hook may have taken back its request to stop."""
+        self._before_stop = None
 
     def note_validation(self) -> None:
         self._before_validation = self._bookmark(0)
@@ -54,7 +65,7 @@ class Bookmarks:
         """What a resume from `point` begins with."""
         before = self._before_validation
         if self._after_end:
-            taken = self._after_end.snapshot
+            taken = self._after_end.snapshot | self._editable(point)
         elif point.phase is Phase.VALIDATION and before:
             return self._rewound(before, point, state, tensors)
         else:
@@ -66,15 +77,19 @@ class Bookmarks:
     def extended(self, point: Point, state: State, tensors: Extra) -> Snapshot | None:
         """What a stopped run begins with when it is given more steps. What the user changed after its end stays."""
         if self._before_stop and self.was_edited(state):
-            return self._completed(self._before_stop.snapshot | {"rewind": {}}, point, state, tensors)
+            edited = self._before_stop.snapshot | {"rewind": {}} | self._editable(point)
+            return self._completed(edited, point, state, tensors)
         return self._before_stop and self._rewound(self._before_stop, point, state, tensors)
+
+    def _editable(self, point: Point) -> Snapshot:
+        """Like the weights, what the user tracks stays as they left it after the run's end."""
+        return self._components.take(point, ["tracked"])
 
     def _rewound(self, bookmark: _Bookmark, point: Point, state: State, tensors: Extra) -> Snapshot:
         """What hooks have changed since the bookmark is put back."""
         earlier, now = bookmark.state.digests(), by_place(state)
-        changed = [
-            place for place, digest in by_place(earlier).items() if now.get(place) != digest and place[0] != "lr"
-        ]
+        before = by_place({kind: named for kind, named in earlier.items() if kind in _TENSOR_KINDS})
+        changed = [place for place, digest in before.items() if now.get(place) != digest]
         undone = {place: bookmark.copies[place] for place in changed if place in bookmark.copies}
         if lost := [name for kind, name in changed if (kind, name) not in undone]:
             flaw = f"a hook had changed {lost[0]} between the last step and the save"

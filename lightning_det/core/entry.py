@@ -43,7 +43,7 @@ def _from_format_1(entry: Entry) -> Entry:
     ranks = [
         own and own | {key: own[key] and snapshot(own[key]) for key in ("now", "extended")} for own in entry["ranks"]
     ]
-    return entry | {"formats": entry["formats"] | {"checkpoint": 2}, "ranks": ranks}
+    return entry | {"branches": [], "formats": entry["formats"] | {"checkpoint": 2}, "ranks": ranks}
 
 
 def segment_of(entry: Entry) -> Segment | None:

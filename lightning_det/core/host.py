@@ -46,6 +46,9 @@ class Host(Protocol):
     def confirm_data(self, *, thorough: bool) -> Confirmation:
         """Brings the restored loaders to their position. `thorough` says that no recorded step will check them."""
 
+    def stored_weights(self, checkpoint: Any) -> dict[str, Any]:
+        """Those of this rank's parameters and buffers that can be read from the file, to tell who is to blame."""
+
     def saved_once(self) -> tuple[str, ...]:
         """The kinds of tensor of which the host's checkpoint holds one rank's values only."""
 

@@ -2,15 +2,20 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from lightning_det.core.advice import Advice
 from lightning_det.core.messages import Messages
+from lightning_det.core.options import Options
 from lightning_det.core.replicas import Replicas
 from lightning_det.core.verdict import Verdict, earliest_of_each_sort
 from lightning_det.data.confirmation import Confirmation
+from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.finding import Finding
-from lightning_det.ledger.reader import Place, UnreadableError, find_reference
+from lightning_det.ledger.reader import Place, UnreadableError, find_branch, find_reference
 from lightning_det.ledger.record import END, When
 from lightning_det.ledger.recorder import Sample, record_of
 from lightning_det.ledger.replay import Replay
@@ -26,20 +31,31 @@ _SECONDS_IN_FLIGHT = 0.9
 
 class Ledger:
     def __init__(
-        self, store: Store, ranks: Ranks, verdict: Verdict, replicas: Replicas, messages: Messages, every_n_steps: int
+        self,
+        store: Store,
+        ranks: Ranks,
+        verdict: Verdict,
+        replicas: Replicas,
+        messages: Messages,
+        options: Options,
+        advice: Advice,
+        is_cache: Callable[[str], bool],
     ) -> None:
         self.store, self.verdict = store, verdict
-        self._ranks, self._replicas, self._messages, self._every_n_steps = ranks, replicas, messages, every_n_steps
+        self._ranks, self._replicas, self._messages, self._options = ranks, replicas, messages, options
+        self._advice, self._is_cache = advice, is_cache
+        self._found_sorts: set[bool] = set()
+        self._marked: dict[bool, int] = {}
         self.segment = ranks.broadcast(Segment.first())
         self._writer: Writer | None = None
         self._replay = Replay(ranks.rank)
         self._in_flight: deque[tuple[When, Sample, float]] = deque()
         self._findings: list[Finding] = []
 
-    def open(self, batch: int, seed: int, environment: dict[str, Any], parent: Segment | None = None) -> None:
+    def open(self, batch: int, header: dict[str, Any], parent: Segment | None = None) -> None:
         if parent:
             self.segment = self._ranks.broadcast(parent.continued_from(batch))
-        header = {"seed": seed, "environment": environment, "every_n_steps": self._every_n_steps}
+        header = header | {"every_n_steps": self._options.every_n_steps, "ignore": self._options.ignore}
         self._writer = Writer(self.store, self.segment, self._ranks.rank, header, self._warn)
         self._writer.start_part(batch)
 
@@ -51,20 +67,39 @@ class Ledger:
         self._messages.warn(text, any_rank=True)
 
     def start_replay(
-        self, place: Place | None, environment: dict[str, Any], unverifiable: str | None, checkpoint: Any = None
+        self,
+        place: Place | None,
+        environment: dict[str, Any],
+        unverifiable: str | None,
+        checkpoint: Any = None,
+        new_branch: str | None = None,
     ) -> None:
         reference = None
         if place and not unverifiable:
+            store = self.store.holding(place.segment, checkpoint)
             try:
-                reference = find_reference(self.store.holding(place.segment, checkpoint), place, environment)
+                if new_branch:  # this job may have been requeued before its first checkpoint
+                    stores = dict.fromkeys([self.store, store])
+                    found = (find_branch(each, place, new_branch, environment) for each in stores)
+                    reference = next(filter(None, found), None)
+                else:
+                    reference = find_reference(store, place)
             except UnreadableError as error:
                 unverifiable = f"{error}. The state was restored, but the steps after it cannot be compared"
-        self._replay = Replay(self._ranks.rank, reference, unverifiable)
+        self._replay = Replay(self._ranks.rank, reference, unverifiable, tuple(self._options.ignore), self._is_cache)
         self.verdict.is_resume = True
 
     @property
     def has_reference(self) -> bool:
         return self._replay.progress.recorded
+
+    def note_unverifiable(self, reason: str) -> None:
+        progress = self._replay.progress
+        progress.unverifiable = progress.unverifiable or reason
+
+    def note_coverage(self, coverage: Coverage) -> None:
+        if self.verdict.is_resume and (unseen := coverage.unseen()):
+            self.note_unverifiable(f"the fingerprints do not cover all that is trained: {unseen}")
 
     def note_data(self, confirmation: Confirmation, when: When, checkpoint: Any) -> None:
         """Recorded steps are the better judge: a loader that restores its own position differs too, and is right."""
@@ -80,7 +115,8 @@ class Ledger:
 
     def wants(self, batch: int) -> bool:
         replay = self._replay
-        return batch % self._every_n_steps == 0 or (not replay.progress.ended and batch % replay.every_n_steps == 0)
+        is_compared = not replay.progress.ended and batch % replay.every_n_steps == 0
+        return is_compared or batch % self._options.every_n_steps == 0
 
     def add(self, when: When, sample: Sample) -> None:
         self._in_flight.append((when, sample, time.monotonic()))
@@ -106,8 +142,11 @@ class Ledger:
         when, sample, _ = self._in_flight.popleft()
         digests = sample.digests()
         record = record_of(when, digests)
-        if finding := self._replay.compare(record):
-            self._findings.append(finding)
+        for finding in self._replay.compare(record):
+            if finding.changes_training not in self._found_sorts:  # only the first of a sort is ever shown
+                self._found_sorts.add(finding.changes_training)
+                self._findings.append(replace(finding, advice=self._advice.on(finding)))
+                self._mark(finding)  # at once, as a kill may come before the ranks agree
         if "param" in digests and when.moment != END:  # rank 0 alone may load the best weights at the end
             self._replicas.note(when, digests["param"])
         if self._writer:
@@ -129,17 +168,25 @@ class Ledger:
             verdict.excuse(excuse)
         for finding in earliest_of_each_sort(findings):
             verdict.judge(finding)
+            self._mark(finding)
             if finding.changes_training or verdict.raised:
                 self._replay.stop(finding.when.batch)
                 everyones = self._ranks.exchange(self._replay.progress)
-                if self._writer:
-                    self._writer.mark_diverged(finding.when.batch if verdict.raised else None)
             if verdict.raised:
                 break
         self._replay.forget_batches()
         verdict.update(everyones, final=final)
         if verdict.raised:
             raise verdict.raised
+
+    def _mark(self, finding: Finding) -> None:
+        """Keeps what follows a difference from raising an alarm in a good resume from an earlier checkpoint."""
+        sort, batch = finding.changes_training, finding.when.batch
+        if self._writer and finding.check == "restore":  # no checkpoint of this segment is earlier
+            self._writer.mark_diverged(None)
+        elif self._writer and batch < self._marked.get(sort, batch + 1):
+            self._marked[sort] = batch
+            self._writer.mark_diverged(batch)
 
     def part_from(self, batch: int) -> str | None:
         return self._writer.start_part(batch) if self._writer else None

@@ -1,7 +1,7 @@
 """The arguments of `Deterministic`, checked at construction."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Literal, ParamSpec, get_args
@@ -23,6 +23,9 @@ class Options:
     kernels: bool
     portable_dropout: bool
     steps_after_stop: int = 2
+    track: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    branch: str | None = None
 
     def __post_init__(self) -> None:
         if self.on_divergence not in get_args(Policy):
@@ -35,9 +38,20 @@ class Options:
             raise ValueError(f"every_n_steps must be an integer of 1 or more, not {self.every_n_steps!r}.")
         if type(self.steps_after_stop) is not int or self.steps_after_stop < 0:
             raise ValueError(f"steps_after_stop must be an integer of 0 or more, not {self.steps_after_stop!r}.")
+        for name in ("track", "ignore"):
+            paths = getattr(self, name)
+            if isinstance(paths, str) or not isinstance(paths, Sequence) or not all(map(_is_name, paths)):
+                raise ValueError(f'{name} must be a list of names, such as ["a", "b.c"], not {paths!r}.')
+            object.__setattr__(self, name, tuple(dict.fromkeys(paths)))
+        if self.branch is not None and not _is_name(self.branch):
+            raise ValueError(f'branch must be a name, such as "halved-rate", or None, not {self.branch!r}.')
         for switch in (option.name for option in fields(self) if option.type is bool):
             if not isinstance(getattr(self, switch), bool):
                 raise ValueError(f"{switch} must be True or False, not {getattr(self, switch)!r}.")
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
 def naming_valid_arguments(constructor: Callable[P, None]) -> Callable[P, None]:

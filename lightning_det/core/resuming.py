@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_det.core.advice import Advice
+from lightning_det.core.branches import Branches
 from lightning_det.core.entry import Entry, place_of, rank_in, segment_of
 from lightning_det.core.host import Host, Loop
 from lightning_det.core.ledger import Ledger
+from lightning_det.core.restore_check import RestoreCheck, Restored
 from lightning_det.core.seeding import Seeding
 from lightning_det.core.snapshots import Components, Snapshot
 from lightning_det.kernels import select_arithmetic
+from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.environment import ARITHMETIC, changes
-from lightning_det.ledger.finding import Finding
+from lightning_det.ledger.finding import Finding, described
 from lightning_det.ledger.record import STEP
-from lightning_det.ledger.recorder import Recorder
-from lightning_det.ledger.state_digests import differences_from_stored
 from lightning_det.ranks.group import Ranks
 from lightning_det.state.extra_tensors import ExtraTensors
 
@@ -36,10 +38,13 @@ class Resuming:
     loop: Loop
     ranks: Ranks
     seeding: Seeding
-    recorder: Recorder
     ledger: Ledger
     components: Components
     extra_tensors: ExtraTensors
+    check: RestoreCheck
+    coverage: Coverage
+    branches: Branches
+    advice: Advice
     split_generators: Callable[[], None]
     loaded: Loaded | None = field(default=None, init=False)
 
@@ -47,6 +52,7 @@ class Resuming:
         """Adopts what the host's set-up depends on."""
         own = rank_in(entry, self.ranks.rank) if entry["world_size"] == self.ranks.size else None
         self.seeding.adopt(entry, own)
+        self.branches.inherit(entry.get("branches", []))
         state = own or _stand_in(next(filter(None, entry["ranks"])))
         select_arithmetic(state["environment"][ARITHMETIC])
         self.loaded = Loaded(path, entry, state, own is not None, state["now"])
@@ -56,6 +62,7 @@ class Resuming:
         """A run that was stopped and now has steps left goes on from before its closing hooks."""
         loaded = self.loaded
         assert loaded
+        self.check.note_loaded()
         for snapshot in filter(None, (loaded.own["extended"], loaded.own["now"])):
             loaded.snapshot = snapshot
             if self.loop.go_to(snapshot["position"]):
@@ -72,23 +79,25 @@ class Resuming:
         self.extra_tensors.load_state_dict(saved["tensors"])
         if not (loaded.is_own and loaded.own["environment"]["per_rank_streams"]):
             self.split_generators()
-        self._start_verifying(loaded, self._differences(loaded, other_models))
+        self._start_verifying(loaded, self._compare(loaded, other_models))
         self.loaded = None
         self.ledger.agree()
 
-    def _differences(self, loaded: Loaded, other_models: dict[str, int]) -> dict[str, tuple[str, ...]]:
+    def _compare(self, loaded: Loaded, other_models: dict[str, int]) -> Restored:
         if loaded.entry["world_size"] != self.ranks.size:
-            return {"environment": ("world size",)}
+            return Restored({"environment": ("world size",)})
         if not loaded.is_own:
-            return {"state": (f"rank {self.ranks.rank}",)}
-        differing = differences_from_stored(loaded.snapshot["digests"], self.recorder.state().digests())
+            return Restored({"state": (f"rank {self.ranks.rank}",)})
+        is_format_1 = loaded.entry["formats"]["ledger"] == 1
+        restored = self.check.compare(loaded.snapshot["digests"], loaded.path, is_format_1=is_format_1)
         saved = loaded.own["callback_models"]  # a callback may come or go between the runs
         models = tuple(name for name, digest in other_models.items() if saved.get(name, digest) != digest)
-        return differing | ({"callback": models} if models else {})
+        restored.differing |= {"callback": models} if models else {}
+        return restored
 
-    def _start_verifying(self, loaded: Loaded, differing: dict[str, tuple[str, ...]]) -> None:
+    def _start_verifying(self, loaded: Loaded, restored: Restored) -> None:
         entry, path, ledger, rank, batch = loaded.entry, loaded.path, self.ledger, self.ranks.rank, self.loop.batches
-        environment = self.host.environment()
+        environment, new_branch, differing = self.host.environment(), self.branches.begun, restored.differing
         found = self.ranks.exchange((changes(loaded.own["environment"], environment), loaded.snapshot.get("inexact")))
         ledger.verdict.environment_changes = list(dict.fromkeys(change for each, _ in found for change in each))
         flaw = entry["inexact"] or next(filter(None, (flaw for _, flaw in found)), None)
@@ -97,16 +106,39 @@ class Resuming:
         when = when._replace(batch_idx=when.batch_idx + 1)
         if flaw:
             unverifiable = f"the checkpoint {path} is not exact: {flaw}. This run may differ from a whole one"
-        elif differing:
-            ledger.add_finding(finding := Finding("restore", when, (rank,), differing, checkpoint=str(path)))
+        elif differing and not new_branch:
+            finding = Finding("restore", when, (rank,), differing, checkpoint=str(path), altered=restored.altered)
+            ledger.add_finding(finding)
             place = None if finding.changes_training else place
-        elif entry["ledger"] and not place:
+        elif entry["ledger"] and not place and not differing:
             unverifiable = f"the run that saved {path} could not write its ledger, so no step can be compared"
-        ledger.start_replay(place, environment, unverifiable, path)
+        ledger.start_replay(place, environment, unverifiable, path, new_branch)
+        ledger.note_coverage(self.coverage)
+        self._note_accepted_changes(restored)
         data = self.host.confirm_data(thorough=not ledger.has_reference)
-        if not (flaw or differing or ledger.verdict.environment_changes):
+        if not (flaw or differing or new_branch or ledger.verdict.environment_changes):
             ledger.note_data(data, when, path)
-        ledger.open(batch, self.seeding.seeds.shared, environment, None if flaw else segment_of(entry))
+        header = {"seed": self.seeding.seeds.shared, "environment": environment, "branch": self.branches.current}
+        header |= {"branched_at": place.part} if new_branch and place else {}
+        ledger.open(batch, header, None if flaw else segment_of(entry))
+
+    def _note_accepted_changes(self, restored: Restored) -> None:
+        """What a new branch or a hook has changed is left to the recorded steps, where there are any."""
+        ledger, verdict, new_branch = self.ledger, self.ledger.verdict, self.branches.begun
+        verdict.new_branch = new_branch
+        if new_branch and all(self.ranks.exchange(ledger.has_reference)):
+            verdict.environment_changes = []  # that reference was made in this environment
+        if new_branch and (changed := restored.differing | restored.changed_by_hook):
+            change = f"the branch {new_branch!r} begins with another {described(changed)}"
+            is_understood = changed.keys() <= {"lr", "hyperparameter", "environment"}
+        elif changed := restored.changed_by_hook:
+            change = self.advice.changed_at_start = f"a hook changed {described(changed)} after the loading"
+            is_understood = restored.is_switch_of_mode
+        else:
+            return
+        verdict.state_differs = change
+        if not (is_understood or ledger.has_reference):
+            ledger.note_unverifiable(f"{change}, and no recorded step can tell whether that is right")
 
 
 def _stand_in(other: dict[str, Any]) -> dict[str, Any]:

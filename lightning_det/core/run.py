@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from lightning_det.core.advice import Advice
 from lightning_det.core.bookmarks import Bookmarks
+from lightning_det.core.branches import Branches
 from lightning_det.core.entry import Entry
 from lightning_det.core.host import Host, Loop
 from lightning_det.core.ledger import Ledger
@@ -13,6 +15,7 @@ from lightning_det.core.messages import Messages
 from lightning_det.core.options import Options
 from lightning_det.core.phases import Phase, Phases, Point
 from lightning_det.core.replicas import Replicas
+from lightning_det.core.restore_check import RestoreCheck
 from lightning_det.core.resuming import Resuming
 from lightning_det.core.saving import Saving
 from lightning_det.core.seeding import Seeding
@@ -20,6 +23,8 @@ from lightning_det.core.snapshots import Components
 from lightning_det.core.steps import Steps
 from lightning_det.core.verdict import Verdict
 from lightning_det.kernels import LATEST_ARITHMETIC, select_arithmetic
+from lightning_det.ledger.coverage import Coverage
+from lightning_det.ledger.ignored import Ignored
 from lightning_det.ledger.recorder import Recorder
 from lightning_det.ledger.store import Store
 from lightning_det.ledger.tensors import Tensors
@@ -28,6 +33,8 @@ from lightning_det.ranks.group import Ranks
 from lightning_det.state.extra_tensors import ExtraTensors
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.gradients import Gradients
+from lightning_det.state.tracked import Tracked
+from lightning_det.state.unsaved import UnsavedScalars
 
 # The ranks compare notes once in this many batches, and at every checkpoint.
 _BATCHES_BETWEEN_AGREEMENTS = 32
@@ -50,6 +57,8 @@ class Run:
         tensors: Tensors,
         generators: ModelGenerators,
         gradients: Gradients,
+        tracked: Tracked,
+        unsaved: UnsavedScalars,
         data_generators: Callable[[], Generators],
         store: Store,
         verdict: Verdict,
@@ -57,19 +66,33 @@ class Run:
     ) -> None:
         self._options, self._host, self._loop, self._phases, self._ranks = options, host, loop, phases, ranks
         self._seeding, self._generators, self._data_generators = seeding, generators, data_generators
-        self._messages = messages
+        self._messages, self._tensors, self._tracked, self._unsaved = messages, tensors, tracked, unsaved
+        self._ignored, self._branches = Ignored(options.ignore), Branches(options.branch)
         self._has_begun_batches = False
         self.components = components = Components(phases)
-        self.recorder = recorder = Recorder(tensors, generators.digests, messages.warn)
-        replicas = Replicas(ranks, host.replicated_parameters)
-        self.ledger = ledger = Ledger(store, ranks, verdict, replicas, messages, options.every_n_steps)
-        components.add("seeding", seeding)
+        self.recorder = recorder = Recorder(tensors, generators.digests, tracked.values, self._ignored, messages.warn)
         self._extra_tensors = extra = ExtraTensors(tensors, seeding.seeds.device)
-        self.steps = Steps(loop, recorder, ledger, generators, gradients)
-        self.bookmarks = Bookmarks(phases, components, recorder, extra)
-        self.saving = Saving(host, loop, ranks, seeding, recorder, ledger, self.bookmarks, extra)
+        replicas, advice = Replicas(ranks, host.replicated_parameters), Advice(options, unsaved.suspects)
+        self.ledger = ledger = Ledger(store, ranks, verdict, replicas, messages, options, advice, extra.is_cache)
+        components.add("seeding", seeding)
+        self.bookmarks = bookmarks = Bookmarks(phases, components, recorder, extra)
+        coverage = Coverage(tensors)
+        self.steps = Steps(loop, recorder, ledger, coverage, generators, gradients, lambda: bookmarks.is_stopping)
+        self.saving = Saving(host, loop, ranks, seeding, recorder, ledger, bookmarks, extra, self._branches)
+        check = RestoreCheck(host, recorder, self._ignored)
         self.resuming = Resuming(
-            host, loop, ranks, seeding, recorder, ledger, components, extra, self._split_generators
+            host=host,
+            loop=loop,
+            ranks=ranks,
+            seeding=seeding,
+            ledger=ledger,
+            components=components,
+            extra_tensors=extra,
+            check=check,
+            coverage=coverage,
+            branches=self._branches,
+            advice=advice,
+            split_generators=self._split_generators,
         )
         select_arithmetic(LATEST_ARITHMETIC)
 
@@ -85,7 +108,8 @@ class Run:
                 "Call seed_everything(...) before you build the model."
             )
         self._split_generators()
-        self.ledger.open(self._loop.batches, self._seeding.seeds.shared, self._host.environment())
+        header = {"seed": self._seeding.seeds.shared, "environment": self._host.environment()}
+        self.ledger.open(self._loop.batches, header | {"branch": self._branches.current})
         if foreign_checkpoint:
             self.ledger.start_replay(None, {}, f"the checkpoint {foreign_checkpoint} {_FOREIGN}")
             self.ledger.agree()
@@ -97,10 +121,22 @@ class Run:
 
     def before_batch(self) -> bool:
         """Tells whether the ranks have just compared notes."""
-        self._has_begun_batches = True
+        if not self._has_begun_batches:
+            self._has_begun_batches = True
+            self._check_paths()
+            self._unsaved.note_start()
+        self.bookmarks.note_batch()
         if due := self._ranks.size > 1 and self._loop.batches % _BATCHES_BETWEEN_AGREEMENTS == 0:
             self.ledger.agree()
         return due
+
+    def _check_paths(self) -> None:
+        self._tracked.check()
+        if names := [name for name in self._tensors.parameters()[0] if name in self._options.ignore]:
+            raise ValueError(
+                f"ignore names the parameter {names[0]!r}, but takes only batch fields, metrics and buffers. "
+                'For a deliberate change, pass branch="a-new-name".'
+            )
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -121,6 +157,11 @@ class Run:
         """Called on all ranks after a run that raised nothing."""
         if self._has_begun_batches:
             self.steps.take_ending(self._host.other_models())
+            for path in self._ignored.unmatched():
+                self._messages.warn(
+                    f"ignore names {path!r}, but this run had no such batch field, metric or buffer. "
+                    "Give the name as a divergence's message has it."
+                )
         self.ledger.agree(final=True)
         self.bookmarks.note_end()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_det.core.bookmarks import Bookmarks
+from lightning_det.core.branches import Branches
 from lightning_det.core.entry import FORMATS, Entry
 from lightning_det.core.host import Host, Loop
 from lightning_det.core.ledger import Ledger
@@ -28,6 +29,7 @@ class Saving:
     ledger: Ledger
     bookmarks: Bookmarks
     extra_tensors: ExtraTensors
+    branches: Branches
     writer: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,7 +48,8 @@ class Saving:
                 ledger.note_parameters(self.loop.when(next_batch - 1, VALIDATION), state.get("param", ((), [])))
             ledger.agree()
 
-        tensors = self.extra_tensors.copy(self.extra_tensors.non_persistent(state) + self._ranks_own_places(state))
+        extra = self.extra_tensors
+        tensors = extra.copy(extra.non_persistent(state) + extra.parted() + self._ranks_own_places(state))
         own = {
             "seed": self.seeding.seeds.own,
             "environment": host.environment(),
@@ -63,6 +66,7 @@ class Saving:
             "seed": self.seeding.seeds.shared,
             "world_size": self.ranks.size,
             "inexact": after_exception or point.flaw or host.flaw,
+            "branches": list(self.branches.names),
             "ledger": {"run": segment.run, "segment": segment.name, "batch": next_batch} if is_recorded else None,
             "ranks": self._of_all_ranks(for_storing(own)),
         }

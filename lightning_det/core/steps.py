@@ -1,14 +1,15 @@
 """Leads each training step and validation from the recorder into the ledger."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from lightning_det.core.host import Loop
 from lightning_det.core.ledger import Ledger
-from lightning_det.ledger.record import END, STEP, VALIDATION, When
-from lightning_det.ledger.recorder import Recorder
+from lightning_det.ledger.coverage import Coverage
+from lightning_det.ledger.record import END, EPOCH_END, STEP, VALIDATION, When
+from lightning_det.ledger.recorder import Recorder, Sample
 from lightning_det.ledger.tensors import parameters_of
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.gradients import Gradients
@@ -18,10 +19,18 @@ class Steps:
     """The methods stand in the order of their calls."""
 
     def __init__(
-        self, loop: Loop, recorder: Recorder, ledger: Ledger, generators: ModelGenerators, gradients: Gradients
+        self,
+        loop: Loop,
+        recorder: Recorder,
+        ledger: Ledger,
+        coverage: Coverage,
+        generators: ModelGenerators,
+        gradients: Gradients,
+        is_stopping: Callable[[], bool],
     ) -> None:
         self._loop, self._recorder, self._ledger = loop, recorder, ledger
-        self._generators, self._gradients = generators, gradients
+        self._generators, self._gradients, self._is_stopping = generators, gradients, is_stopping
+        self._coverage: Coverage | None = coverage  # until a step has shown what the optimizers train
         self._recording: When | None = None
 
     def begin(self) -> None:
@@ -41,7 +50,9 @@ class Steps:
 
     def take_gradients(self, optimizer: Any) -> None:
         if self._recording:
-            self._recorder.take_gradients(parameters_of(optimizer))
+            self._recorder.take_gradients(parameters := parameters_of(optimizer))
+            if self._coverage:
+                self._coverage.note_step(parameters)
 
     def take_output(self, loss: Any, *, is_new_loss: bool, ran_backward: bool) -> None:
         """Takes what the step has not shown by now. `is_new_loss` says that no backward pass began at this loss."""
@@ -59,14 +70,21 @@ class Steps:
         if when := self._recording:
             self._recording = None
             self._ledger.add(when, self._recorder.end_step())
+            if self._coverage and self._loop.when(when.batch, STEP).step > when.step:
+                self._ledger.note_coverage(self._coverage)
+                self._coverage = None
         self._ledger.poll()
 
     def take_validation(self, metrics: Mapping[str, torch.Tensor], batches: int) -> None:
-        if metrics:
-            self._ledger.add(self._loop.when(self._loop.batches - 1, VALIDATION), self._recorder.metrics(metrics))
-        self._ledger.poll()
+        self._take_event(VALIDATION, self._recorder.validation(metrics, batches))
 
     def take_epoch_end(self) -> None:
+        self._take_event(EPOCH_END, Sample())
+
+    def _take_event(self, moment: int, sample: Sample) -> None:
+        """What only a stop brings about is left out: a longer run does not have it, and is the same run."""
+        if not self._is_stopping():
+            self._ledger.add(self._loop.when(self._loop.batches - 1, moment), sample)
         self._ledger.poll()
 
     def take_ending(self, other_models: dict[str, int]) -> None:

@@ -15,8 +15,10 @@ class Verdict:
         self.environment_changes: list[str] = []
         self.lenient = False
         self.is_resume = False
+        self.new_branch: str | None = None
+        self.state_differs: str | None = None  # from the checkpoint's fingerprints, in a way that is no alarm
         self.raised: DivergenceError | None = None
-        self._announced = False
+        self._announced: str | None = None
         self._warned: set[tuple[bool, bool]] = set()
 
     def note_limit(self, cause: str, way_out: str) -> None:
@@ -55,13 +57,14 @@ class Verdict:
         final = final or all(progress.ended for progress in everyones)
         if report.divergence is None:
             self._describe(slowest, everyones, final)
-        if final and not self._announced:
-            self._announced = True
+        if final and self._announced != report.status:
+            self._announced = report.status
             self._messages.inform(f"resume {report.status}: {report.reason}.")
 
     def _describe(self, slowest: Progress, everyones: list[Progress], final: bool) -> None:
         report = self.report
         restored = "the state matches the checkpoint's fingerprints"
+        restored += f", except that {self.state_differs}" if self.state_differs else ""
         restored += f", and so do {slowest.data_compared}" if slowest.data_compared else ""
         if problem := next(filter(None, (progress.unverifiable for progress in everyones)), None):
             report.status, report.reason = "unverifiable", problem
@@ -71,11 +74,15 @@ class Verdict:
             count = f"{slowest.matched} replayed step{'s' * (slowest.matched > 1)}"
             where = f"step {first}" if first == last else f"steps {first}-{last}"
             ranks = f" on all {len(everyones)} ranks" if len(everyones) > 1 else ""
-            report.status, report.reason = "verified", f"{count} matched the ledger bit for bit{ranks} ({where})"
+            record = f"the first run of the branch {self.new_branch!r}" if self.new_branch else "the ledger"
+            report.status, report.reason = "verified", f"{count} matched {record} bit for bit{ranks} ({where})"
+            if caches := dict.fromkeys(name for progress in everyones for name in progress.caches):
+                report.reason += f"; buffers that change their size were not compared: {', '.join(caches)}"
             report.reason += f"; {slowest.other_length}" if slowest.other_length else ""
         elif not all(progress.recorded for progress in everyones):
             report.status = "restored"
-            report.reason = f"{restored}; no later step was recorded, so there was nothing to compare"
+            why = f"the branch {self.new_branch!r} starts here" if self.new_branch else "no later step was recorded"
+            report.reason = f"{restored}; {why}, so there was nothing to compare"
         else:
             report.status = "restored"
             report.reason = f"{restored}; no recorded step {'was' if final else 'has yet been'} replayed"

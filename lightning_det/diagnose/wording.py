@@ -55,8 +55,9 @@ def print_diff(screen: Screen, outcome: Outcome) -> None:
         "unknown": "Cannot tell.",
     }
     screen.line(headline[verdict], _STYLES[verdict])
-    screen.field("A", outcome["a"]["path"])
-    screen.field("B", outcome["b"]["path"])
+    for label in "ab":
+        side = outcome[label]
+        screen.field(label.upper(), side["path"] + (f" (branch {side['branch']})" if side["branch"] else ""))
     screen.fields("Problem", outcome["problems"])
     if difference := outcome["difference"]:
         _print_difference(screen, difference, "First at")
@@ -112,6 +113,7 @@ def print_show(screen: Screen, outcome: Outcome) -> None:
     screen.field(
         "Position", f"step {at['step']}, epoch {at['epoch']}, {at['batches_in_epoch']} batches in ({at['phase']})"
     )
+    screen.fields("Branch", filter(None, [outcome["branch"]]))
     screen.fields("Not exact", filter(None, [outcome["inexact"]]))
     screen.field("Weights", weights["reason"], _STYLES[weights["verdict"]])
     screen.field("To verify", verifiable["problem"] or _steps(verifiable))
@@ -133,7 +135,7 @@ def _print_branches(screen: Screen, run: dict[str, Any]) -> None:
     numbers = {branch["name"]: number for number, branch in enumerate(run["branches"], 1)}
     rows = (
         [
-            numbers[branch["name"]],
+            f"{numbers[branch['name']]} {branch['branch'] or ''}".rstrip(),
             f"{numbers[branch['parent']]} at batch {branch['from_batch']}" if branch["parent"] else "",
             _steps(branch),
             ", ".join(filter(None, ["diverged" * branch["diverged"], "this one" * branch["chosen"]])),

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import struct
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 _POINTER_BYTES = struct.calcsize("P")
+_METHOD_TYPES = (FunctionType, staticmethod, classmethod)
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -17,6 +18,24 @@ def attributes(value: object) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):  # The slot is empty.
             found[slot.__name__] = slot.__get__(value)
     return found
+
+
+def contents(value: object) -> dict[str, Any]:
+    """Return the attributes without the caches, which tell only what has been read so far."""
+    cached = _cached_properties(type(value))  # type: ignore[arg-type]
+    found = attributes(value).items()
+    return {key: item for key, item in found if key not in cached and not (key[:1] == "_" and "cache" in key.lower())}
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_properties(kind: type) -> frozenset[str]:
+    """Return the names of descriptors that an instance's attribute hides: ``cached_property`` and its likes."""
+    members = ((name, type(member)) for base in kind.__mro__ for name, member in vars(base).items())
+    return frozenset(
+        name
+        for name, sort in members
+        if hasattr(sort, "__get__") and not hasattr(sort, "__set__") and sort not in _METHOD_TYPES
+    )
 
 
 def has_hidden_state(kind: type) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_det.fingerprint.atoms import LITERAL_TYPES, digest_array, digester_for, enum_label
-from lightning_det.fingerprint.attributes import attributes, has_hidden_state
+from lightning_det.fingerprint.attributes import contents, has_hidden_state
 from lightning_det.fingerprint.definition import combine, digest_header, digest_text
 from lightning_det.fingerprint.host import digest_on_host
 
@@ -137,8 +137,18 @@ class _Walk:
         children = [(f"{path}.{key}", item) for path, store in stores for key, item in store.items()]
         self.add_container(value, name, "graph", sorted(children, key=itemgetter(0)))
 
+    def add_pandas(self, value: Any, name: str) -> None:
+        """By the public interface, as pandas keeps its values in private objects that it rearranges when read."""
+        kind = type(value).__name__
+        if value.ndim == 2:
+            columns = [(f".iloc[:, {number}]", column.to_numpy()) for number, (_, column) in enumerate(value.items())]
+            self.add_container(value, name, kind, [(".columns", value.columns), (".index", value.index), *columns])
+        else:
+            labels = [(".index", value.index)] if hasattr(value, "iloc") else []
+            self.add_container(value, name, kind, [*labels, (".to_numpy()", value.to_numpy())])
+
     def add_object(self, value: object, name: str) -> None:
-        self.add_container(value, name, type(value).__name__, _dotted(attributes(value)))
+        self.add_container(value, name, type(value).__name__, _dotted(contents(value)))
 
     def _enter(self, value: object, name: str) -> bool:
         """Step into a container, or add the leaf that stands for it and return False."""
@@ -182,7 +192,9 @@ def _visitor_for(kind: type) -> Callable[[_Walk, Any, str], None]:
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _Walk.add_named_tuple
     graph = getattr(sys.modules.get("torch_geometric.data.data"), "BaseData", ())
+    tables = tuple(getattr(sys.modules.get("pandas"), name, ()) for name in ("Index", "Series", "DataFrame"))
     visitors: list[tuple[Any, Callable[[_Walk, Any, str], None]]] = [
+        (tables, _Walk.add_pandas),
         ((list, tuple, deque), _Walk.add_sequence),
         (np.ndarray, _Walk.add_array),
         (graph, _Walk.add_graph),
@@ -208,7 +220,7 @@ def _public_attributes(container: object) -> dict[str, Any]:
     """Return what a subclass adds to a built-in container. Private attributes are bookkeeping, as in a state dict."""
     if type(container) in (list, tuple, dict):
         return {}
-    return {key: item for key, item in attributes(container).items() if not key.startswith("_")}
+    return {key: item for key, item in contents(container).items() if not key.startswith("_")}
 
 
 def _digest_literals(kind: str, items: Iterable[Any]) -> int | None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from lightning_det.ledger.record import Group, Record, When, tag_width
+from lightning_det.ledger.record import MOMENTS_IN_ORDER, Group, Record, When, tag_width
 
-LEDGER_VERSION = 1
+LEDGER_VERSION = 2
 LARGEST_FRAME = 16 * 2**20
 PART_NAME = re.compile(r"(\d{12})-(\d+)\.ledger")
 
@@ -102,7 +102,7 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
     if first[:1] != _HEADER:
         raise DamagedError("its header is missing")
     part = Part(json.loads(first[1:]))
-    if part.header["format"] != LEDGER_VERSION:
+    if part.header["format"] not in range(1, LEDGER_VERSION + 1):
         raise DamagedError(f"it has format {part.header['format']!r}, which needs a newer lightning-det")
     layouts: list[tuple[str, tuple[str, ...]]] = []
     for payload in payloads:
@@ -110,7 +110,7 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
             kind, names = json.loads(zlib.decompressobj().decompress(payload[1:], LARGEST_FRAME))
             layouts.append((str(kind), tuple(map(str, names))))
         elif payload[:1] == _RECORD:
-            part.records.append(_decode_record(payload, layouts))
+            part.records.append(_decode_record(payload, layouts, part.header["format"]))
         elif payload[:1] == _NEXT and PART_NAME.fullmatch(payload[1:].decode()):
             part.next_name = payload[1:].decode()
         else:
@@ -118,8 +118,10 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
     return part
 
 
-def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]]) -> Record:
-    record = Record(When(*_WHEN.unpack_from(payload, 1)), {})
+def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]], version: int) -> Record:
+    record = Record(When(*_WHEN.unpack_from(payload, 1)), {}, is_format_1=version == 1)
+    if record.when.moment not in MOMENTS_IN_ORDER:
+        raise DamagedError("it holds a record of an unknown moment")
     at = 1 + _WHEN.size
     while at < len(payload):
         number, digest = _GROUP.unpack_from(payload, at)

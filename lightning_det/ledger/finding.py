@@ -6,19 +6,30 @@ from lightning_det.ledger.record import END, KINDS, When
 from lightning_det.ledger.report import Check, DivergenceError
 
 # A difference in these alone, such as a temporary path in a batch, has not changed the training.
-_HARMLESS_ALONE = ("batch", "rng", "metric", "callback")
+_HARMLESS_ALONE = ("batch", "rng", "validation", "metric", "callback")
 _SPOKEN = {
     "batch": "the batch",
     "rng": "the generators",
     "lr": "the learning rates",
+    "hyperparameter": "the hyperparameters",
     "loss": "the loss",
     "grad": "the gradients",
     "param": "the parameters",
     "buffer": "the buffers",
     "optimizer": "the optimizer state",
+    "tracked": "the tracked attributes",
+    "validation": "the number of batches",
 }
 _CHECK = "\n  lightning-det check -- python train.py"
 _CAUSES = {
+    "position": "The loop took another way: an epoch's length or the accumulation was changed, or it depends on state "
+    "that the checkpoint lacks. To find it:",
+    "hyperparameter": "An optimizer's setting was changed, or it depends on state that the checkpoint lacks. "
+    "To find it:",
+    "tracked": "Equal steps left another value there, so its update varies or reads state that the checkpoint lacks. "
+    "To find it:",
+    "validation": "The validations' schedule or length was changed, or it depends on state that the checkpoint lacks. "
+    "To find it:",
     "batch": "The data differs: it was changed, or it draws on a source of randomness that has no seed. To find it:",
     "rng": "Something drew from or reseeded a generator in only one of the runs. To find it:",
     "lr": "The schedule differs: it was changed, or it depends on state that the checkpoint lacks. To find it:",
@@ -50,6 +61,9 @@ class Finding:
     compared: tuple[str, ...] = ()
     matched_steps: tuple[int, int] | None = None
     checkpoint: str = ""
+    detail: str = ""
+    altered: tuple[str, ...] = ()  # stored tensors that were seen to differ from their fingerprints
+    advice: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:
@@ -67,19 +81,25 @@ class Finding:
     def error(self, environment_changes: list[str], *, stops: bool) -> DivergenceError:
         when = self.when
         ranks = f"rank{'s' * (len(self.ranks) > 1)} {_listed(list(map(str, self.ranks)))}"
-        moment = f"step {when.step} (epoch {when.epoch}, batch {when.batch_idx})"
-        moment = f"the end of training, after {when.step} steps," if when.moment == END else moment
+        moment = f"the end of training, after {when.step} steps," if when.moment == END else when.spoken
         lines = [f"{_OPENINGS[self.check]} {moment} on {ranks}."]
         if same := self._same():
             lines.append(f"  Same:     {same}")
-        lines.append(f"  Differs:  {'; '.join(_described(kind, names) for kind, names in self.differing.items())}")
+        lines.append(f"  Differs:  {described(self.differing)}")
+        lines += [f"  {self.detail}"] * bool(self.detail)
         if environment_changes:
             lines.append(f"  The environment has changed: {'; '.join(environment_changes)}.")
         elif self.check != "replica":
             lines.append("  The environment is the one that was recorded.")
         lines.append(self._cause(environment_changes))
-        if stops:
-            lines.append('If the change is deliberate, pass Deterministic(on_divergence="warn").')
+        lines += self.advice
+        if stops and self.check == "replica":
+            lines.append('If they differ by design, pass Deterministic(on_divergence="warn").')
+        elif stops:
+            lines.append(
+                'If the change is deliberate, pass Deterministic(branch="a-new-name") to accept it once, '
+                'or on_divergence="warn" to accept any.'
+            )
         elif when.moment != END and self.changes_training:
             lines.append("Training goes on as a new branch, which later resumes are verified against.")
         elif when.moment != END:
@@ -111,10 +131,27 @@ class Finding:
         if environment_changes:
             return "Equal bits are promised only in an equal environment."
         if self.check == "restore":
-            return f"The checkpoint {self.checkpoint} was altered or lacks this state, or a hook changed it on loading."
+            return self._cause_of_restore()
         if self.when.moment == END and self.changes_training:
             return "A hook changed this after the last step: it varies, or it reads state that the checkpoint lacks."
         return _CAUSES[self.kind] + _CHECK
+
+    def _cause_of_restore(self) -> str:
+        if self.altered:
+            return (
+                f"The checkpoint {self.checkpoint} was altered while or after it was saved: its {self.altered[0]} does "
+                "not match its fingerprint."
+            )
+        if self.kind == "batch":
+            return f"The data is not what it was when {self.checkpoint} was saved, or comes in another order."
+        return (
+            "The run did not get this state back from the checkpoint, or a hook changed it on loading. To examine the "
+            f"stored tensors:\n  lightning-det show {self.checkpoint}"
+        )
+
+
+def described(differing: dict[str, tuple[str, ...]]) -> str:
+    return "; ".join(_described(kind, names) for kind, names in differing.items())
 
 
 def _listed(items: list[str]) -> str:
@@ -124,5 +161,7 @@ def _listed(items: list[str]) -> str:
 def _described(kind: str, names: tuple[str, ...]) -> str:
     if not names or names == (kind,):
         return kind
+    if kind in ("position", "validation"):
+        return f"{kind} ({', '.join(names)})"
     first = names[0] if names[0].startswith(kind) and kind == "batch" else f"{kind} of {names[0]}"
     return first + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,16 +1,18 @@
 """Reads the records that a checkpoint's resume is compared with."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 from typing import Any
 
-from lightning_det.ledger.codec import LARGEST_FRAME, DamagedError, Part, decode
+from lightning_det.ledger.codec import LARGEST_FRAME, PART_NAME, DamagedError, Part, decode
 from lightning_det.ledger.environment import changes
 from lightning_det.ledger.record import STEP, Record
 from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
 
 _LARGEST_PART = 4 * LARGEST_FRAME
+_LARGEST_MARK = 4096
 
 
 class UnreadableError(Exception):
@@ -31,6 +33,7 @@ class Place:
 class Reference:
     header: dict[str, Any]
     records: Iterator[Record]
+    first_batch: int
 
 
 def read_part(store: Store, segment: Segment, rank: int, name: str) -> Part:
@@ -57,10 +60,10 @@ def _read(store: Store, path: str, limit: int) -> bytes:
 
 
 def divergence_mark(store: Store, segment: Segment, rank: int) -> str | None:
-    """None where the segment did not diverge; else the batch it was stopped at, or "" for a branch."""
+    """None where the segment did not diverge."""
     path = store.path(segment, rank, DIVERGED_FILE)
     try:
-        return _read(store, path, 32).decode(errors="replace")
+        return _read(store, path, _LARGEST_MARK).decode(errors="replace")
     except FileNotFoundError:
         return None
     except Exception as error:
@@ -71,9 +74,20 @@ def read_from(store: Store, place: Place) -> Reference:
     """The first part is read at once, and later ones when their records are reached."""
     first = read_part(store, place.segment, place.rank, place.part)
     records = _records(store, place, first)
-    if (void_from := divergence_mark(store, place.segment, place.rank) or "").isdecimal():
-        records = takewhile(lambda record: record.when.batch < int(void_from), records)
-    return Reference(first.header, records)
+    if (void_from := _void_from(divergence_mark(store, place.segment, place.rank) or "", place.part)) is not None:
+        records = takewhile(lambda record: record.when.batch < void_from, records)
+    return Reference(first.header, records, place.batch)
+
+
+def _void_from(mark: str, part: str) -> int | None:
+    """What a run did after it diverged is no evidence for its checkpoints from before. Format 1 gives no part."""
+    lines = [line.partition(" ") for line in mark.splitlines()]
+    return min((int(batch) for batch, _, last in lines if batch.isdecimal() and _is_within(part, last)), default=None)
+
+
+def _is_within(part: str, last: str) -> bool:
+    this, other = PART_NAME.fullmatch(part), PART_NAME.fullmatch(last)
+    return not (this and other) or int(this[2]) <= int(other[2])
 
 
 def _records(store: Store, place: Place, part: Part) -> Iterator[Record]:
@@ -86,29 +100,36 @@ def _records(store: Store, place: Place, part: Part) -> Iterator[Record]:
         part = read_part(store, place.segment, place.rank, part.next_name)
 
 
-def find_reference(store: Store, place: Place, environment: dict[str, Any]) -> Reference | None:
-    """What the checkpoint's writer did next, else its oldest continuation that did not diverge."""
-    if reference := _if_it_has_a_step(read_from(store, place)):
-        return reference
+def find_reference(store: Store, place: Place) -> Reference | None:
+    """What the checkpoint's writer did next. Another resume is no reference: it may have lost the same state."""
+    return _if_it_has_a_step(read_from(store, place))
+
+
+def find_branch(store: Store, place: Place, branch: str, environment: dict[str, Any]) -> Reference | None:
+    """What the first run did that began this branch at this place, and in this environment."""
+    try:
+        names = store.names_in(place.segment.run)
+    except Exception as error:  # each remote store has exceptions of its own
+        folder = store.shown(f"{store.root}/{place.segment.run}")
+        raise UnreadableError(f"the ledger folder {folder} cannot be listed: {error}") from error
     suffix = place.segment.suffix_of_continuations(place.batch)
-    for name in store.names_in(place.segment.run):
+    for name in (name for name in names if name.endswith(suffix)):
         start = Place(Segment(place.segment.run, name), place.rank, place.batch, part_name(place.batch, 0))
-        if not name.endswith(suffix) or divergence_mark(store, start.segment, place.rank) is not None:
-            continue
-        path = store.path(start.segment, place.rank, start.part)
-        if not store.fs.exists(path) or not store.fs.size(path):  # killed at its start, or kept on another node
-            continue
-        reference = read_from(store, start)
-        # A continuation on other hardware had nothing to be compared with, so nobody saw it branch off.
-        if not changes(reference.header["environment"], environment) and (usable := _if_it_has_a_step(reference)):
-            return usable
+        with suppress(UnreadableError):  # killed at its start, or kept on another node
+            reference = read_from(store, start)
+            header = reference.header
+            is_alike = (header.get("branch"), header.get("branched_at")) == (branch, place.part)
+            if is_alike and not changes(header["environment"], environment) and (found := _if_it_has_a_step(reference)):
+                return found
     return None
 
 
 def _if_it_has_a_step(reference: Reference) -> Reference | None:
+    """A save in the last hook of a step comes before that step's record, which a resume will not repeat."""
     first = []
     for record in reference.records:
-        first.append(record)
-        if record.when.moment == STEP:
-            return Reference(reference.header, chain(first, reference.records))
+        if record.when.moment != STEP:
+            first.append(record)
+        elif record.when.batch >= reference.first_batch:
+            return replace(reference, records=chain(first, [record], reference.records))
     return None

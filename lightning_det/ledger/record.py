@@ -1,18 +1,24 @@
 """One step's fingerprints, grouped by kind."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import xxhash
 
-KINDS = ("batch", "rng", "lr", "loss", "grad", "param", "buffer", "optimizer", "metric", "callback")
-# These may come and go with a callback or a `self.log` call, so each is kept whole and compared on its own.
-SEPARATE_KINDS = ("rng", "metric", "callback")
-# What a record is of: a training step, the validation after it, or the end of a run whose last step it was.
-STEP, VALIDATION, END = range(3)
+KINDS = (
+    *("position", "batch", "rng", "lr", "hyperparameter", "loss", "grad", "param", "buffer", "optimizer", "tracked"),
+    *("validation", "metric", "callback"),
+)
+# These may come and go with a callback, an option or a `self.log` call, so each is kept whole and compared on its own.
+SEPARATE_KINDS = ("rng", "hyperparameter", "tracked", "validation", "metric", "callback")
+# What a record is of: a training step, or what came after it. Ledgers store the numbers.
+STEP, VALIDATION, END, EPOCH_END = range(4)
+MOMENTS_IN_ORDER = (STEP, VALIDATION, EPOCH_END, END)
+# Format 1 lists other names of these: it has a shared buffer once, and the caches of the objects in a batch.
+_RENAMED_SINCE_FORMAT_1 = ("batch", "buffer")
 
 
 class Group(NamedTuple):
@@ -38,13 +44,18 @@ class When(NamedTuple):
 
     @property
     def order(self) -> tuple[int, int]:
-        return self.batch, self.moment
+        return self.batch, MOMENTS_IN_ORDER.index(self.moment)
+
+    @property
+    def spoken(self) -> str:
+        return f"step {self.step} (epoch {self.epoch}, batch {self.batch_idx})"
 
 
 @dataclass
 class Record:
     when: When
     groups: dict[str, Group]
+    is_format_1: bool = False
 
 
 def tag_width(kind: str) -> int:
@@ -62,18 +73,27 @@ def group_of(kind: str, names: tuple[str, ...], digests: Sequence[int]) -> Group
     return Group(names, xxhash.xxh3_64_intdigest(packed, _digest_of_names(names)), tags)
 
 
-def differences(expected: Record, found: Record) -> dict[str, tuple[str, ...]]:
+def differences(
+    expected: Record, found: Record, passes_over: Callable[[str, str], bool] = lambda kind, name: False
+) -> dict[str, tuple[str, ...]]:
     """The kinds that differ, earliest in the step first, each with the names that differ."""
     differing = {}
-    empty = Group((), 0, b"")
+    counters = ("step", "epoch", "batch_idx") if found.when.moment != END else ()
+    if moved := tuple(name for name in counters if getattr(expected.when, name) != getattr(found.when, name)):
+        differing["position"] = moved
+    empty, has_format_1 = Group((), 0, b""), expected.is_format_1 != found.is_format_1
     for kind in KINDS:
         old, new = expected.groups.get(kind, empty), found.groups.get(kind, empty)
         if old.digest == new.digest:
             continue
         changed = set(old.tag_of_each()) ^ set(new.tag_of_each())
         names = dict.fromkeys(name for name, tag in (*new.tag_of_each(), *old.tag_of_each()) if (name, tag) in changed)
-        if kind not in SEPARATE_KINDS:
-            differing[kind] = tuple(names)
-        elif shared := tuple(filter((set(old.names) & set(new.names)).__contains__, names)):
-            differing[kind] = shared
+        if not names and kind not in SEPARATE_KINDS:  # the short tags do not tell which
+            if not any(passes_over(kind, name) for name in new.names):
+                differing[kind] = ()
+            continue
+        if kind in SEPARATE_KINDS or (has_format_1 and kind in _RENAMED_SINCE_FORMAT_1):
+            names = dict.fromkeys(filter((set(old.names) & set(new.names)).__contains__, names))
+        if kept := tuple(name for name in names if not passes_over(kind, name)):
+            differing[kind] = kept
     return differing

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from lightning_det.fingerprint import Hasher, Pending, leaves
+from lightning_det.fingerprint import Hasher, Pending, combine, leaves
+from lightning_det.ledger.hyperparameters import hyperparameters
+from lightning_det.ledger.ignored import Ignored
 from lightning_det.ledger.record import Record, When, group_of
 from lightning_det.ledger.tensors import Named, Tensors
 
@@ -32,7 +34,16 @@ class Sample:
                 earlier_names, earlier = found.get(kind, ((), []))
                 found[kind] = earlier_names + names, earlier + digests[start : start + len(names)]
                 start += len(names)
+        if "tracked" in found:
+            found["tracked"] = _one_for_each_name(found["tracked"])
         return found
+
+
+def _one_for_each_name(named: Named) -> Named:
+    parts = defaultdict(list)
+    for name, digest in zip(*named, strict=True):
+        parts[name].append(digest)
+    return tuple(parts), list(map(combine, parts.values()))
 
 
 def record_of(when: When, digests: dict[str, Named]) -> Record:
@@ -40,15 +51,23 @@ def record_of(when: When, digests: dict[str, Named]) -> Record:
 
 
 class Recorder:
-    def __init__(self, tensors: Tensors, generator_digests: Callable[[], Named], warn: Callable[[str], None]) -> None:
-        self._tensors, self._generator_digests, self._warn = tensors, generator_digests, warn
+    def __init__(
+        self,
+        tensors: Tensors,
+        generator_digests: Callable[[], Named],
+        tracked: Callable[[], dict[str, Any]],
+        ignored: Ignored,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._tensors, self._generator_digests, self._tracked = tensors, generator_digests, tracked
+        self._ignored, self._warn = ignored, warn
         self._hashers: defaultdict[Any, Hasher] = defaultdict(Hasher)
         self._opaque_types: set[str] = set()
         self._step = Sample()
         self._has_inputs = False
 
-    def _take(self, sample: Sample, kind: str, named: Named, variant: int = 0) -> None:
-        if named[0]:
+    def _take(self, sample: Sample, kind: str, named: Named, variant: int | str = 0) -> None:
+        if (named := self._ignored.removed_from(kind, named))[0]:
             sample.taken.append(({kind: named[0]}, self._hashers[kind, variant].submit(named[1])))
 
     def begin_step(self) -> None:
@@ -57,7 +76,8 @@ class Recorder:
     def take_batch(self, batch: Any) -> None:
         found = leaves(batch, "batch")
         for description in found.opaque:
-            if (kind := description.rpartition("(")[2]) not in self._opaque_types:
+            name, _, kind = description.rpartition(" (")
+            if kind not in self._opaque_types and not self._ignored.covers("batch", name):
                 self._opaque_types.add(kind)
                 self._warn(
                     f"{description} is not covered by the ledger, which cannot see into it. To have it covered, "
@@ -74,7 +94,11 @@ class Recorder:
         if not self._has_inputs:
             self._has_inputs = True
             self._take(self._step, "rng", self._generator_digests())
-            self._take(self._step, "lr", self._tensors.learning_rates())
+            self._take_settings(self._step)
+
+    def _take_settings(self, sample: Sample) -> None:
+        self._take(sample, "lr", self._tensors.learning_rates())
+        self._take(sample, "hyperparameter", hyperparameters(self._tensors.optimizers()))
 
     def take_gradients(self, parameters: list[Any]) -> None:
         gradients = [_NO_GRADIENT if (gradient := item.grad) is None else gradient for item in parameters]
@@ -87,18 +111,23 @@ class Recorder:
         self._take_state(self._step)
         return self._step
 
-    def _take_state(self, sample: Sample) -> None:
+    def _take_state(self, sample: Sample, *, whole: bool = False) -> None:
         """All in one submission, as each costs the host several calls into the driver."""
         state = self._tensors.state()
+        if not whole:
+            state["buffer"] = self._ignored.removed_from("buffer", state["buffer"])
         values = [*chain.from_iterable(values for _, values in state.values())]
         kinds = {kind: names for kind, (names, _) in state.items() if names}
         sample.taken.append((kinds, self._hashers["state"].submit(values)))
+        for path, value in self._tracked().items():
+            found = leaves(value, "")
+            self._take(sample, "tracked", ((path,) * (len(found.values) + 1), [found.structure, *found.values]), path)
 
     def state(self) -> Sample:
         """All that a checkpoint must give back."""
         sample = Sample()
-        self._take(sample, "lr", self._tensors.learning_rates())
-        self._take_state(sample)
+        self._take_settings(sample)
+        self._take_state(sample, whole=True)
         return sample
 
     def ending(self, callback_models: dict[str, int]) -> Sample:
@@ -107,7 +136,8 @@ class Recorder:
         self._take(sample, "callback", (tuple(callback_models), list(callback_models.values())))
         return sample
 
-    def metrics(self, metrics: Mapping[str, torch.Tensor]) -> Sample:
+    def validation(self, metrics: Mapping[str, torch.Tensor], batches: int) -> Sample:
         sample = Sample()
+        self._take(sample, "validation", (("batches",), [batches]))
         self._take(sample, "metric", (tuple(metrics), list(metrics.values())))
         return sample

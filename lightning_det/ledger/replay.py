@@ -1,10 +1,14 @@
-"""Compares one rank's steps with the recorded ones, until the record ends."""
+"""Compares one rank's records with the recorded ones, until those end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_det.ledger.finding import Finding
+from lightning_det.ledger.ignored import Ignored
 from lightning_det.ledger.reader import Reference, UnreadableError
-from lightning_det.ledger.record import END, STEP, Record, differences
+from lightning_det.ledger.record import END, EPOCH_END, STEP, VALIDATION, Record, When, differences
+
+_EVENTS = {STEP: "training step", VALIDATION: "validation", EPOCH_END: "end of an epoch"}
 
 
 @dataclass
@@ -19,14 +23,25 @@ class Progress:
     other_length: str | None = None
     data_compared: str | None = None
     excuse: str | None = None  # why this run is known to differ
+    caches: tuple[str, ...] = ()  # those that differed, and were passed over
 
 
 class Replay:
-    def __init__(self, rank: int, reference: Reference | None = None, unverifiable: str | None = None) -> None:
+    def __init__(
+        self,
+        rank: int,
+        reference: Reference | None = None,
+        unverifiable: str | None = None,
+        ignore: tuple[str, ...] = (),
+        is_cache: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self.progress = Progress(recorded=bool(reference), ended=not reference, unverifiable=unverifiable)
-        self.every_n_steps: int = reference.header["every_n_steps"] if reference else 1
-        self._rank = rank
+        header = reference.header if reference else {}
+        self.every_n_steps: int = header.get("every_n_steps", 1)
+        self._rank, self._is_cache = rank, is_cache
+        self._ignored = Ignored((*ignore, *header.get("ignore", ())))
         self._records = reference.records if reference else iter(())
+        self._first_batch = reference.first_batch if reference else 0
         self._next: Record | None = None
         self._harmless_fields: set[str] = set()
         self._matched_batches: list[int] = []
@@ -48,32 +63,73 @@ class Replay:
     def forget_batches(self) -> None:
         self._matched_batches = []
 
-    def compare(self, record: Record) -> Finding | None:
-        while self._next and self._next.when.order < record.when.order:
-            if self._next.when.moment == END:
-                self.progress.other_length = "the recorded run ended there, and this one goes on"
+    def compare(self, record: Record) -> list[Finding]:
+        findings, when = [], record.when
+        while (expected := self._next) and expected.when.order < when.order:
             self._advance()
-        if record.when.moment == END and self._next and self._next.when.batch > record.when.batch:
+            if expected.when.moment == END:
+                self.progress.other_length = "the recorded run ended there, and this one goes on"
+            elif self._was_due(expected, when):
+                findings.append(self._lone_event(expected.when, "the recorded run", when.batch))
+        if not (expected := self._next):
+            return findings
+        if expected.when.order == when.order:
+            self._advance()
+            findings += filter(None, [self._difference(expected, record)])
+        elif when.moment == END:
             self.progress.other_length = "this run ended before the recorded one did"
-        if not self._next or self._next.when.order != record.when.order:
-            return None
-        differing = differences(self._next, record)
-        self._advance()
-        if not differing:
+        elif self._would_be_recorded(when, expected):
+            findings.append(self._lone_event(when, "this run", when.batch))
+        return findings
+
+    def _was_due(self, expected: Record, instead: When) -> bool:
+        if expected.is_format_1 and not (self._next and self._next.when.moment == STEP):
+            return False  # that format also has the validation that a stop adds
+        return self._is_certain(expected.when, instead)
+
+    def _would_be_recorded(self, when: When, instead: Record) -> bool:
+        """A resume may repeat the validation that it was saved in. Format 1 leaves out most that are no steps."""
+        if when.batch < self._first_batch or (instead.is_format_1 and when.moment != STEP):
+            return False
+        return self._is_certain(when, instead.when)
+
+    def _is_certain(self, event: When, instead: When) -> bool:
+        """Whether a run that has this event must have it in its record."""
+        if event.moment == STEP:
+            return event.batch >= self._first_batch and event.batch % self.every_n_steps == 0
+        # A run that stops may not have found out that its loader is at the end.
+        return not (event.moment == EPOCH_END and instead.moment == END and instead.batch == event.batch)
+
+    def _lone_event(self, when: When, whose: str, batch: int) -> Finding:
+        kind = "validation" if when.moment == VALIDATION else "position"
+        if kind == "position":
+            self.stop(batch)
+        detail = f"Only {whose} has the {_EVENTS[when.moment]} here."
+        return Finding("replay", when, (self._rank,), {kind: ()}, (), self.progress.steps, detail=detail)
+
+    def _difference(self, expected: Record, record: Record) -> Finding | None:
+        if not (differing := differences(expected, record, self._passes_over)):
             self._count(record)
             return None
-        finding = self._finding(record, differing)
+        was = expected.when
+        detail = f"The recorded run was at {was.spoken}." if "position" in differing else ""
+        ranks, compared = (self._rank,), tuple(record.groups)
+        finding = Finding("replay", record.when, ranks, differing, compared, self.progress.steps, detail=detail)
         if not finding.changes_training:
             self._harmless_fields.update(differing.get("batch", ()))
             return finding
         self.stop(record.when.batch)
         # A field that has differed before without effect is not the cause now.
         if "batch" in differing and self._harmless_fields.issuperset(differing["batch"] or [""]):
-            del differing["batch"]
-        return self._finding(record, differing)
+            del finding.differing["batch"]
+        return finding
 
-    def _finding(self, record: Record, differing: dict[str, tuple[str, ...]]) -> Finding:
-        return Finding("replay", record.when, (self._rank,), differing, tuple(record.groups), self.progress.steps)
+    def _passes_over(self, kind: str, name: str) -> bool:
+        if self._ignored.covers(kind, name):
+            return True
+        if is_cache := kind == "buffer" and self._is_cache(name):
+            self.progress.caches = tuple(dict.fromkeys((*self.progress.caches, name)))
+        return is_cache
 
     def _count(self, record: Record) -> None:
         if record.when.moment == STEP:

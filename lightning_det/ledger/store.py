@@ -46,9 +46,19 @@ def part_name(first_batch: int, serial: int) -> str:
 class Store:
     def __init__(self, location: str | os.PathLike[str], *, is_default: bool = False) -> None:
         self._is_default = is_default
-        self.fs, root = fsspec.core.url_to_fs(os.fspath(location))
+        self._unreachable: Exception | None = None
+        try:
+            self._fs, root = fsspec.core.url_to_fs(os.fspath(location))
+        except Exception as error:  # some file systems connect at once, each with exceptions of its own
+            self._fs, root, self._unreachable = None, os.fspath(location), error
         self.root: str = root.rstrip("/")
-        self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.is_local = isinstance(self._fs, LocalFileSystem)
+
+    @property
+    def fs(self) -> Any:
+        if self._unreachable:
+            raise self._unreachable
+        return self._fs
 
     def holding(self, segment: Segment, checkpoint: Any) -> "Store":
         """Some launchers give each job a new root folder. The default ledger then lies above the checkpoint."""
@@ -62,7 +72,7 @@ class Store:
         return f"{self.root}/{segment.run}/{segment.name}/rank{rank}/{file}"
 
     def shown(self, path: str) -> str:
-        return path if self.is_local else self.fs.unstrip_protocol(path)
+        return path if self.is_local or self._unreachable else self.fs.unstrip_protocol(path)
 
     def names_in(self, *folder: str) -> list[str]:
         path = "/".join((self.root, *folder))

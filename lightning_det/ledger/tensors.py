@@ -1,9 +1,9 @@
 """The tensors of a training run under the user's own names, listed quickly enough to do it in every step."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from operator import methodcaller
+from operator import is_, methodcaller
 from typing import Any
 
 import torch
@@ -29,24 +29,42 @@ def parameters_of(optimizer: Any) -> list[nn.Parameter]:
 
 
 class _Table:
-    """The parameters or the buffers of a list of modules. Names are rebuilt only when the members change."""
+    """The parameters or the buffers of a list of modules. They are listed anew only when the members change."""
 
-    def __init__(self, tables: list[tuple[str, dict[str, Any]]]) -> None:
+    def __init__(self, tables: list[tuple[str, dict[str, Any]]], listed: Callable[[dict[str, Any]], Named]) -> None:
         self._prefixes = [prefix for prefix, _ in tables]
         self._tables = [table for _, table in tables]
-        self._members: list[int] | None = None
-        self._names: tuple[str, ...] = ()
-        self._kept: list[int] = []
+        self._listed = listed
+        self._members: list[Any] = []
+        self._named: Named = (), []
 
     def read(self) -> Named:
-        values = list(chain.from_iterable(map(_VALUES, self._tables)))
-        if (members := list(map(id, values))) != self._members:
+        members = list(chain.from_iterable(map(_VALUES, self._tables)))
+        if not _are_same(members, self._members):
             tables = zip(self._prefixes, self._tables, strict=True)
-            names = [prefix + key for prefix, table in tables for key, _ in table.items()]
-            first_use = {member: number for number, member in reversed(list(enumerate(members)))}
-            self._kept = sorted(number for number in first_use.values() if values[number] is not None)
-            self._members, self._names = members, tuple(names[number] for number in self._kept)
-        return self._names, [values[number] for number in self._kept]
+            named = {prefix + key: item for prefix, table in tables for key, item in table.items() if item is not None}
+            self._members, self._named = members, self._listed(named)
+        return self._named
+
+
+def _are_same(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(is_, one, other))
+
+
+def _under_every_name(buffers: dict[str, Any]) -> Named:
+    """Buffers may be one tensor now and two later, as after `self.best = self.last`."""
+    return tuple(buffers), list(buffers.values())
+
+
+def _shards_of_gathered(modules: Iterable[Any]) -> dict[int, Any]:
+    """FSDP2 leaves its root gathered after a validation. The module then holds copies of the shards that train."""
+    states = (module._get_fsdp_state() for module in modules if hasattr(type(module), "_get_fsdp_state"))
+    groups = (group for state in states for group in vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group])
+    return {
+        id(getattr(item._module_info.module, item._module_info.param_name)): item.sharded_param
+        for group in filter(None, groups)
+        for item in group.fsdp_params
+    }
 
 
 class Tensors:
@@ -68,13 +86,23 @@ class Tensors:
             self._modules = dict(named)
             self._child_tables = [module._modules for _, module in named]
             self._children = list(chain.from_iterable(table.values() for table in self._child_tables))
-            self._parameters = _Table([(prefix, module._parameters) for prefix, module in named])
-            self._buffers = _Table([(prefix, module._buffers) for prefix, module in named])
+            self._parameters = _Table([(prefix, module._parameters) for prefix, module in named], self._each_once)
+            self._buffers = _Table([(prefix, module._buffers) for prefix, module in named], _under_every_name)
         return self._modules
+
+    def _each_once(self, parameters: dict[str, Any]) -> Named:
+        shards, first = _shards_of_gathered(self._modules.values()), dict[int, str]()
+        for name, item in parameters.items():
+            first.setdefault(id(item), name)
+        return tuple(first.values()), [shards.get(identity, parameters[name]) for identity, name in first.items()]
 
     def parameters(self) -> Named:
         self.modules()
         return self._parameters.read()
+
+    def buffers(self) -> Named:
+        self.modules()
+        return self._buffers.read()
 
     def state(self) -> dict[str, Named]:
         self.modules()

@@ -63,6 +63,7 @@ class Writer:
         self._encoder = Encoder()
         self._name = ""
         self._serial = self._recorded_bytes = 0
+        self._mark = ""
         self.failed = False
 
     def start_part(self, first_batch: int) -> str | None:
@@ -91,9 +92,9 @@ class Writer:
             self._guarded(self._file.append, data)
 
     def mark_diverged(self, void_from: int | None) -> None:
-        """Keeps the segment from being a reference for others. A stopped run's last records are no evidence."""
-        text = "" if void_from is None else str(void_from)
-        self._guarded(self._store.fs.pipe_file, self._path(DIVERGED_FILE), text.encode())
+        """The records from that batch on are no evidence for the checkpoints that have been saved so far."""
+        self._mark += "" if void_from is None else f"{max(void_from, 0)} {self._name}\n"
+        self._guarded(lambda: self._store.fs.pipe_file(self._path(DIVERGED_FILE), self._mark.encode()))
 
     def close(self) -> None:
         if self._file:

@@ -8,6 +8,7 @@ import torch
 from lightning_det.ledger.recorder import Sample
 from lightning_det.ledger.tensors import State, Tensors, parameters_of
 from lightning_det.objects.in_place import is_dense
+from lightning_det.state.aliases import shared_buffers
 from lightning_det.state.gradients import local
 
 # Constants such as masks are built again by the module. Small ones are saved anyway, in case they were drawn.
@@ -24,9 +25,35 @@ class ExtraTensors:
     def __init__(self, tensors: Tensors, device: torch.device) -> None:
         self._tensors, self._device = tensors, device
         self._at_start = Sample()
+        self._shared_at_start: list[list[str]] = []
+        self._shapes: dict[str, Any] = {}
+        self._caches: set[str] = set()
 
     def note_start(self, state: Sample) -> None:
-        self._at_start = state
+        self._at_start, self._shared_at_start = state, shared_buffers(self._tensors)
+        self._shapes = self._non_persistent_shapes()
+
+    def _non_persistent_shapes(self) -> dict[str, Any]:
+        return {
+            prefix + name: buffer.shape
+            for prefix, module in self._tensors.modules().items()
+            for name in module._non_persistent_buffers_set
+            if (buffer := module._buffers.get(name)) is not None
+        }
+
+    def is_cache(self, name: str) -> bool:
+        """A non-persistent buffer that changes its size, such as a rotary table, is built again as inputs need it."""
+        if name not in self._caches:
+            self._note_caches()
+        return name in self._caches
+
+    def _note_caches(self) -> None:
+        self._caches |= {name for name, _ in self._non_persistent_shapes().items() - self._shapes.items()}
+
+    def parted(self) -> list[tuple[str, str]]:
+        """Buffers that were built as one tensor and no longer are. Loading gives them all the last one's values."""
+        shared = shared_buffers(self._tensors) if self._shared_at_start else []
+        return [("buffer", name) for group in self._shared_at_start if group not in shared for name in group]
 
     def live(self) -> dict[tuple[str, str], torch.Tensor]:
         state = by_place(self._tensors.state())
@@ -73,6 +100,7 @@ class ExtraTensors:
                 if attribute not in modules[prefix]._buffers:
                     modules[prefix]._non_persistent_buffers_set.add(attribute)
                 modules[prefix]._buffers[attribute] = value.to(device if target is None else target.device, copy=True)
+        self._note_caches()
 
 
 def undo_optimizer_casts(optimizers: list[Any], stored: list[dict[str, Any]]) -> None:

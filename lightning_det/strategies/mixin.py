@@ -8,6 +8,7 @@ import torch
 from lightning_det.ledger.report import Report
 from lightning_det.mode import Mode
 from lightning_det.trainer.callback import Deterministic
+from lightning_det.trainer.internals.arguments import note_flag_arguments
 from lightning_det.trainer.listeners import before_checkpointers
 from lightning_det.trainer.namespaces import in_every_namespace
 from lightning_det.trainer.shared_report import SharedReport
@@ -36,14 +37,15 @@ class DeterministicMixin(Strategy):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if torch.backends.cudnn.benchmark:
             warnings.warn(
-                f"lightning_det: {type(self).__name__} overrides Trainer(benchmark=True). "
-                "Remove that argument or setting.",
+                f"lightning_det: {type(self).__name__} switches torch.backends.cudnn.benchmark off. "
+                "Remove what sets it: a line of the script, or the Trainer's argument benchmark=True.",
                 stacklevel=2,
             )
             torch.backends.cudnn.benchmark = False
         # Where the user's own callback has applied the set-up, its options hold.
         if not (torch.are_deterministic_algorithms_enabled() and torch.backends.cudnn.deterministic):
             Mode().apply()
+        note_flag_arguments()
         self._shared_report = SharedReport()
         super().__init__(*args, **kwargs)
 

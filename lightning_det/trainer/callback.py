@@ -1,6 +1,8 @@
 """The callback: Lightning's hooks, wired to the parts."""
 
 import os
+import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +12,7 @@ from lightning_det.kernels import explain_refusal
 from lightning_det.ledger.report import Report
 from lightning_det.mode import Mode
 from lightning_det.trainer.fit import Fit, messages_for
+from lightning_det.trainer.internals.arguments import flag_arguments, note_flag_arguments
 from lightning_det.trainer.internals.loops import follow_loops
 from lightning_det.trainer.internals.versions import warn_if_untested
 from lightning_det.trainer.listeners import callbacks_of
@@ -37,6 +40,9 @@ class Deterministic(Callback):
         portable_dropout: Draw the same dropout masks on CPU and GPU.
         steps_after_stop: Once a stop signal's checkpoint is safe, record this many more steps as evidence, for at
             most 10 seconds.
+        track: Attribute paths from the module, to be saved for each rank, restored in place and compared.
+        ignore: Batch fields, metrics and buffers, by the names that a divergence gives them, that are not compared.
+        branch: Names a deliberate change. The first resume under a new name accepts it, and later ones are verified.
     """
 
     @naming_valid_arguments
@@ -52,6 +58,9 @@ class Deterministic(Callback):
         kernels: bool = True,
         portable_dropout: bool = False,
         steps_after_stop: int = 2,
+        track: Sequence[str] = (),
+        ignore: Sequence[str] = (),
+        branch: str | None = None,
     ) -> None:
         switches: dict[str, Any] = {
             "warn_only": warn_only,
@@ -60,10 +69,19 @@ class Deterministic(Callback):
             "portable_dropout": portable_dropout,
         }
         self._options = Options(
-            on_divergence, ledger_dir, every_n_steps, per_rank_streams, steps_after_stop=steps_after_stop, **switches
+            on_divergence,
+            ledger_dir,
+            every_n_steps,
+            per_rank_streams,
+            steps_after_stop=steps_after_stop,
+            track=track,
+            ignore=ignore,
+            branch=branch,
+            **switches,
         )
         self._mode = Mode(**switches)
         self._mode.apply()
+        note_flag_arguments()
         self._fit: Fit | None = None
         self._shared_report = SharedReport()
         self._strategys_reports: list[SharedReport] = []
@@ -96,11 +114,20 @@ class Deterministic(Callback):
         self._strategys_reports = [report]
 
     def _assert_mode(self, trainer: "Trainer") -> None:
-        for argument in self._mode.overridden_by():
-            messages_for(trainer).warn(
-                f"Deterministic() overrides Trainer({argument}). Remove that argument or setting."
-            )
+        arguments, warn = flag_arguments(trainer), messages_for(trainer).warn
+        for argument in self._mode.overrides(**arguments):
+            warn(f"Deterministic() overrides Trainer({argument}). Remove that argument.")
+        if torch.backends.cudnn.benchmark and not arguments.get("benchmark"):
+            warn("Deterministic() switches torch.backends.cudnn.benchmark off. Remove the line that sets it.")
         self._mode.apply()
+
+    def on_after_setup(self, *arguments: Any, **options: Any) -> None:
+        """Only Fabric calls this."""
+        warnings.warn(
+            "lightning_det: Deterministic() does nothing as a callback of Fabric: it saves no state and verifies no "
+            "resume there. Pass it to a Trainer, or use deterministic_mode() for the flags and kernels alone.",
+            stacklevel=2,
+        )
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._fit:

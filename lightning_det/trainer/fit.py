@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import DEFAULT_FOLDER, Store
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.generators import preserved
+from lightning_det.state.aliases import Aliases
 from lightning_det.state.attributes import Attributes
 from lightning_det.state.extra_tensors import undo_optimizer_casts
 from lightning_det.state.generators import ModelGenerators
@@ -25,6 +26,8 @@ from lightning_det.state.gradients import Gradients
 from lightning_det.state.metrics import Metrics
 from lightning_det.state.modes import Modes
 from lightning_det.state.pruning import Pruning
+from lightning_det.state.tracked import Tracked
+from lightning_det.state.unsaved import UnsavedScalars
 from lightning_det.trainer.host import TrainerHost
 from lightning_det.trainer.internals import callbacks
 from lightning_det.trainer.internals.batch_end import BatchEnd
@@ -39,6 +42,7 @@ from lightning_det.trainer.listeners import callbacks_of, datamodule_of, users_l
 from lightning_det.trainer.namespaces import in_namespace_of
 from lightning_det.trainer.ranks import ranks_of
 from lightning_det.trainer.shared_report import SharedReport
+from lightning_det.trainer.stored import users_parts
 from lightning_det.trainer.transfer import BatchTransfer
 
 if TYPE_CHECKING:
@@ -55,7 +59,8 @@ class Fit:
         self._module, device = trainer.lightning_module, trainer.strategy.root_device
         self._foreign_checkpoint: Any = None
         self._stored_optimizers: list[Any] = []
-        self._has_model = self._has_begun_batches = False
+        self._has_model = self._has_begun_batches = self._has_saved = False
+        self._being_saved: dict[str, Any] | None = None
         self._until_training, self._closing = ExitStack(), ExitStack()
         self.patches, self.phases, self.ranks = Patches(), Phases(), ranks_of(trainer)
         self.messages = messages = messages_for(trainer)
@@ -82,6 +87,8 @@ class Fit:
             self.verdict.note_limit,
             messages.warn,
         )
+        self.tracked = Tracked(self._module, options.track, device, messages.warn)
+        self.unsaved = UnsavedScalars(self._module, options.track, lambda *place: self.attributes.saves(*place))
         self.host = TrainerHost(trainer, options, self.tensors, self.loading, self.preemption)
         location = options.ledger_dir or os.path.join(trainer.default_root_dir, DEFAULT_FOLDER)
         self.run = Run(
@@ -94,6 +101,8 @@ class Fit:
             tensors=self.tensors,
             generators=self.generators,
             gradients=self.gradients,
+            tracked=self.tracked,
+            unsaved=self.unsaved,
             data_generators=self.loading.training_generators,
             store=Store(location, is_default=not options.ledger_dir),
             verdict=self.verdict,
@@ -123,6 +132,9 @@ class Fit:
         add("checkpointers", callbacks.Checkpointers(trainer, self.hooks), rewound=False)
         add("pruning", Pruning(self.tensors, partial(callbacks.repeat_lottery_reset, trainer)))
         add("attributes", self.attributes)
+        add("tracked", self.tracked)
+        add("unsaved", self.unsaved)
+        add("aliases", Aliases(self.tensors))
         add("modes", self.modes, set_aside=True)
         add("gradients", self.gradients)
         add("metrics", Metrics(partial(users_objects, trainer)))
@@ -147,7 +159,8 @@ class Fit:
         """Called when Lightning has read a checkpoint, which may be before the model is on its device."""
         path = self.trainer.ckpt_path
         if not (entry := entry_in(checkpoint, path)):
-            self._foreign_checkpoint = path or "that was loaded"
+            if not self._has_saved:  # or a finder goes back to what it saved before the model was ready
+                self._foreign_checkpoint = path or "that was loaded"
         elif entry["writer"] != self.run.saving.writer:  # the Tuner goes back to its own checkpoint
             seeds = self.seeding.seeds
             loaded = self.run.resuming.load(entry, path)
@@ -212,12 +225,25 @@ class Fit:
             self.run.ledger.agree()
         with preserved([*self.generators.globals.values(), *self.loading.keyed_generators()]):
             yield True
+        checkpoint, self._being_saved = self._being_saved, None
+        if checkpoint and self.trainer.is_global_zero:
+            self._warn_of_unsaved(checkpoint)
+
+    def _warn_of_unsaved(self, checkpoint: dict[str, Any]) -> None:
+        """Only now have all the user's hooks added to the checkpoint."""
+        text = None
+        with suppress(Exception):  # advice must not cost a run
+            text = self.unsaved.warning(users_parts(self.trainer, checkpoint))
+        if text:
+            self.messages.warn(text)
 
     def save(self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Any]) -> None:
         """A save before the optimizers exist, or of another model than was fitted, gets no entry."""
+        self._has_saved = True
         if trainer is self.trainer and module is self._module and self._has_model:
             entry = self.run.entry(self.batch_end.with_pending_hooks(self.position.now()))
             checkpoint[ENTRY_KEY] = {"batch_sizes": callbacks.tuned_batch_sizes(trainer)} | entry
+            self._being_saved = checkpoint
 
     def share_report(self) -> None:
         """An agreed error is the same on all ranks, and whichever exits first must have left it."""

@@ -16,6 +16,7 @@ from lightning_det.trainer.internals.loading import Loading
 from lightning_det.trainer.internals.signals import Preemption
 from lightning_det.trainer.listeners import named_callbacks
 from lightning_det.trainer.namespaces import in_namespace_of, is_a
+from lightning_det.trainer.stored import weights_in
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -56,6 +57,9 @@ class TrainerHost:
 
     def confirm_data(self, *, thorough: bool) -> Confirmation:
         return self._loading.confirm(thorough=thorough)
+
+    def stored_weights(self, checkpoint: Any) -> dict[str, Any]:
+        return weights_in(checkpoint) if self._trainer.is_global_zero and not self.is_sharded else {}
 
     def saved_once(self) -> tuple[str, ...]:
         if self.is_sharded:

@@ -89,11 +89,20 @@ def test_a_branch_is_the_reference_for_its_own_checkpoints_only(tmp_path, whole)
     assert (on_trunk.report.status, on_trunk.weights) == ("verified", whole.weights)
 
 
-def test_a_clean_stop_is_verified_against_its_oldest_continuation(tmp_path):
+def test_an_earlier_resume_is_neither_proof_nor_alarm(tmp_path):
     source = train(tmp_path, Recipe(), max_steps=5).checkpoints[-1]
-    assert train(tmp_path, Recipe(), "first", source).report.status == "restored"
-    diverge(tmp_path, Recipe(partial(Faulty, "param")), source)
-    assert train(tmp_path, Recipe(), "third", source).report.verified_steps == 7
+    models = {"wrong": partial(Faulty, "param"), "wrong alike": partial(Faulty, "param"), "right": Model}
+    runs = [train(tmp_path, Recipe(model), name, source) for name, model in models.items()]
+    assert [run.report.status for run in runs] == ["restored"] * 3
+    assert runs[0].weights == runs[1].weights != runs[2].weights
+
+
+def test_what_a_run_did_after_it_diverged_is_no_alarm_for_its_earlier_checkpoints(tmp_path, whole):
+    with pytest.warns(UserWarning, match="new branch"):
+        changed = Recipe(partial(Faulty, "lr"), options={"on_divergence": "warn"})
+        branch = train(tmp_path, changed, "branch", whole.checkpoints[2])
+    again = train(tmp_path, Recipe(), "again", branch.checkpoints[0])
+    assert (again.report.status, again.report.verified_steps, again.weights) == ("verified", STEP - 4, whole.weights)
 
 
 def test_a_stopped_divergence_is_no_evidence(tmp_path, whole):

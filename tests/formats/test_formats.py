@@ -44,7 +44,8 @@ def test_a_new_run_stores_what_format_1_did(tmp_path, stored):
     assert main(["diff", str(stored), str(fresh)]) == 0
     old, new = (entry_in(torch.load(root / "run.ckpt", weights_only=True), root) for root in (stored, fresh))
     assert (old.keys(), new["formats"]) == (new.keys(), FORMATS)
-    assert old["ranks"][0]["now"]["digests"] == new["ranks"][0]["now"]["digests"]
+    was, now = (entry["ranks"][0]["now"]["digests"] for entry in (old, new))
+    assert was == {kind: now[kind] for kind in was}
 
 
 def test_the_ledgers_records_are_encoded_as_they_were():

@@ -85,5 +85,5 @@ def test_a_record_over_the_limit_is_refused_unread():
 
 
 def test_a_newer_format_is_named():
-    with pytest.raises(DamagedError, match="format 2, which needs a newer"):
-        decode(Encoder().start({"format": 2}))
+    with pytest.raises(DamagedError, match="format 99, which needs a newer"):
+        decode(Encoder().start({"format": 99}))

@@ -126,8 +126,8 @@ def test_stock_lightning_opens_our_checkpoint(tmp_path, whole):
 
 @pytest.mark.parametrize("name", ["checkpoint", "fingerprint", "keys", "ledger", "unheard of"])
 def test_a_newer_format_is_refused(tmp_path, whole, name):
-    source = edit_checkpoint(whole.checkpoints[0], lambda saved: saved["lightning_det"]["formats"].update({name: 2}))
-    with pytest.raises(RuntimeError, match=f"0000.ckpt has {name} format 2.*Upgrade"):
+    source = edit_checkpoint(whole.checkpoints[0], lambda saved: saved["lightning_det"]["formats"].update({name: 99}))
+    with pytest.raises(RuntimeError, match=f"0000.ckpt has {name} format 99.*Upgrade"):
         train(tmp_path, BY_EPOCH, "resumed", source)
 
 

@@ -73,7 +73,7 @@ def _compare_rank(a: History, b: History, rank: int, result: Comparison) -> list
             differing["rng"] = tuple(name for name in differing["rng"] if name not in idle)
             differing = {kind: names for kind, names in differing.items() if names or kind != "rng"}
         kinds = result.steps.setdefault(one.when.order, (one.when, {}))[1]
-        for kind in one.groups.keys() | other.groups.keys():
+        for kind in one.groups.keys() | other.groups.keys() | differing.keys():
             kinds[kind] = kinds.get(kind, False) or kind in differing
         for name in differing.get("metric", ()):
             result.metrics.setdefault(name, Finding("replay", one.when, (rank,), {"metric": (name,)}))

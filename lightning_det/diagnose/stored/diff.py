@@ -11,7 +11,7 @@ from lightning_det.diagnose.stored.comparison import Comparison, compare, descri
 from lightning_det.diagnose.stored.ledgers import History, Tree
 from lightning_det.diagnose.stored.paths import open_path
 from lightning_det.diagnose.stored.weights import stored_digests
-from lightning_det.ledger.record import KINDS, STEP, VALIDATION
+from lightning_det.ledger.record import KINDS, SEPARATE_KINDS, STEP, VALIDATION
 
 
 @dataclass
@@ -42,8 +42,8 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str]) -> Outcome:
     one, other = a.environment, b.environment
     outcome: Outcome = {
         "verdict": "unknown",
-        "a": {"path": a.path, "ledger": None},
-        "b": {"path": b.path, "ledger": None},
+        "a": {"path": a.path, "ledger": None, "branch": None},
+        "b": {"path": b.path, "ledger": None, "branch": None},
         "environment": {
             name: [one.get(name), other.get(name)] for name in one | other if one.get(name) != other.get(name)
         },
@@ -80,7 +80,7 @@ def _compare_ledgers(outcome: Outcome, *trees: Tree) -> None:
     if not comparison.batches and not outcome["problems"]:
         outcome["problems"].append("the ledgers have no training step in common")
     for label, tree, history, alone in zip("ab", trees, (a, b), comparison.unmatched, strict=True):
-        outcome[label]["ledger"] = str(history.tip.folder)
+        outcome[label] |= {"ledger": str(history.tip.folder), "branch": history.tip.label}
         outcome["notes"] += _notes(label.upper(), tree, history, sorted(alone))
     if comparison.idle:
         outcome["notes"].append(f"Generators that differ but were never drawn from: {some(sorted(comparison.idle))}.")
@@ -89,8 +89,10 @@ def _compare_ledgers(outcome: Outcome, *trees: Tree) -> None:
 def _notes(label: str, tree: Tree, history: History, alone: list[Any]) -> list[str]:
     notes = []
     if len(tree.branches) > 1 and not tree.chosen:
+        tip = history.tip
+        name = f"{tip.label!r} ({tip.segment.name})" if tip.label else tip.segment.name
         notes.append(
-            f"{label} has {len(tree.branches)} branches. This compares {history.tip.segment.name} and its ancestors; "
+            f"{label} has {len(tree.branches)} branches. This compares {name} and its ancestors; "
             "give a branch's folder for another."
         )
     for noun, moment in (("step", STEP), ("validation", VALIDATION)):
@@ -118,6 +120,12 @@ def _map(comparison: Comparison) -> list[dict[str, Any]]:
     return spans
 
 
+def _differ(kind: str, one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
+    if kind not in SEPARATE_KINDS:
+        return one != other
+    return bool(one and other and any(other["each"].get(name, own) != own for name, own in one["each"].items()))
+
+
 def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None:
     """Checkpoints of one moment show a difference even where the ledgers are missing or too sparse to."""
     position = a.position
@@ -129,7 +137,7 @@ def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None
     for rank in sorted(a.ranks.keys() & b.ranks.keys()):
         stored = [side.ranks[rank]["now"]["digests"] for side in (a, b)]
         kinds: dict[str, list[str]] = {"stored": names} if names else {}
-        if kinds := kinds | {kind: [] for kind in KINDS if stored[0].get(kind) != stored[1].get(kind)}:
+        if kinds := kinds | {kind: [] for kind in KINDS if _differ(kind, *(each.get(kind) for each in stored))}:
             found = {"rank": rank, "ranks": [rank], "kind": next(iter(kinds)), "names": names, "kinds": kinds}
             outcome["difference"] = outcome["training_difference"] = where | {"validation": False, "end": False} | found
             outcome["notes"].append(

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.ledger.codec import PART_NAME, DamagedError, decode
 from lightning_det.ledger.reader import UnreadableError, divergence_mark, read_part
-from lightning_det.ledger.record import END, Record
+from lightning_det.ledger.record import END, Record, When
 from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store
 
 _RANK_FOLDER = re.compile(r"rank(\d+)")
@@ -24,7 +24,8 @@ class Folder(Store):
     def __init__(self, location: str) -> None:
         try:
             super().__init__(location)
-        except (ImportError, ValueError) as error:
+            _ = self.fs
+        except Exception as error:  # each remote store has exceptions of its own
             raise CannotTellError(f"cannot open {location}: {error}") from error
 
     def __str__(self) -> str:
@@ -82,6 +83,11 @@ class Branch:
         return self.header.get("environment", {})
 
     @property
+    def label(self) -> str | None:
+        """The name that the user gave in `branch`."""
+        return self.header.get("branch")
+
+    @property
     def ranks(self) -> range:
         return range(self.environment.get("world size", max(self.parts) + 1))
 
@@ -132,7 +138,7 @@ class History:
             if rank in branch.ranks:
                 # A validation that was pending at the checkpoint is in both.
                 first = next(heir.records(rank), None) if rank in heir.ranks else None
-                end = (heir.first_batch - 1, END)
+                end = When(heir.first_batch - 1, END, 0, 0, 0).order
                 end = min(end, first.when.order) if first else end
                 yield from takewhile(lambda record: record.when.order < end, branch.records(rank))  # noqa: B023
         yield from self.tip.records(rank)

@@ -20,9 +20,6 @@ class _RunFolder(Folder):
     def path(self, segment: Segment, rank: int, file: str) -> str:
         return f"{self.root}/{segment.name}/rank{rank}/{file}"
 
-    def names_in(self, *folder: str) -> list[str]:
-        return super().names_in(*folder[1:])
-
 
 def show(path: str, ledger_dirs: Sequence[str]) -> Outcome:
     found = open_path(path)
@@ -43,6 +40,7 @@ def _show_checkpoint(path: str, checkpoint: Checkpoint, tree: Tree | None) -> Ou
         "path": path,
         "seed": entry["seed"],
         "position": checkpoint.position,
+        "branch": next(reversed(entry.get("branches", [])), None),
         "ranks": entry["world_size"],
         "generators": [
             *own["now"]["generators"]["states"],
@@ -62,10 +60,10 @@ def _verifiable(checkpoint: Checkpoint, tree: Tree | None) -> dict[str, Any]:
         missing = "the ledger is missing. Give its folder with --ledger-dir"
         return _span([]) | {"problem": missing if checkpoint.entry["ledger"] else "the checkpoint points at no ledger"}
     spans = []
-    for rank, own in checkpoint.ranks.items():
+    for rank in checkpoint.ranks:
         place = place_of(checkpoint.entry, rank)
         try:
-            reference = place and find_reference(_RunFolder(str(tree.folder)), place, own["environment"])
+            reference = place and find_reference(_RunFolder(str(tree.folder)), place)
             spans.append(_span(reference.records if reference else []))
         except UnreadableError as error:
             return _span([]) | {"problem": str(error)}
@@ -87,6 +85,7 @@ def _run(tree: Tree) -> dict[str, Any]:
     branches = [
         {
             "name": branch.segment.name,
+            "branch": branch.label,
             "parent": (parent := tree.parent_of(branch)) and parent.segment.name,
             "from_batch": branch.first_batch,
             **min((_span(branch.records(rank)) for rank in branch.ranks), key=lambda span: span["steps"]),

@@ -1,0 +1,39 @@
+"""Reads what Lightning and the user have put into a checkpoint."""
+
+from typing import TYPE_CHECKING, Any
+
+import fsspec
+import torch
+
+from lightning_det.core.entry import ENTRY_KEY
+from lightning_det.trainer.listeners import users_listeners
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_NOT_THE_USERS = (
+    *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
+    *("lr_schedulers", "hyper_parameters", "datamodule_hyper_parameters", "MixedPrecision", ENTRY_KEY),
+)
+
+
+def users_parts(trainer: "Trainer", checkpoint: dict[str, Any]) -> list[Any]:
+    """Of the hyperparameters only the names, since a constant among them may equal any counter by chance."""
+    callbacks = [item.state_key for name, item in users_listeners(trainer).items() if name]
+    return [
+        {key: value for key, value in checkpoint.items() if key not in _NOT_THE_USERS},
+        dict.fromkeys(checkpoint.get("hyper_parameters", ())),
+        [value for key, value in checkpoint.get("state_dict", {}).items() if key.endswith("_extra_state")],
+        [checkpoint.get("callbacks", {}).get(key) for key in callbacks],
+    ]
+
+
+def weights_in(path: Any) -> dict[str, Any]:
+    """As the file has them, before any hook. Empty where they cannot be read safely."""
+    try:
+        with fsspec.open(str(path), "rb", expand=False) as file:
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        # Lightning's WeightAveraging stores the average as the model, and the live weights beside it.
+        return dict(stored.get("current_model_state") or stored["state_dict"])
+    except Exception:  # it only makes a message more precise
+        return {}
