@@ -11,6 +11,7 @@ from lightning_det.objects.keys import KEY_VERSION
 ENTRY_KEY = "lightning_det"
 FORMATS = {"checkpoint": 2, "fingerprint": FINGERPRINT_VERSION, "keys": KEY_VERSION, "ledger": LEDGER_VERSION}
 _KEYS = ("formats", "writer", "seed", "world_size", "inexact", "ledger", "ranks")
+_SNAPSHOT_KEYS = ("position", "data", "digests", "tensors", "generators", "gradients", "batch_end")
 
 Entry = dict[str, Any]
 
@@ -27,18 +28,25 @@ def entry_in(checkpoint: dict[str, Any], path: Any) -> Entry | None:
                 f"{FORMATS.get(name, 0)}. Upgrade lightning-det to resume from it."
             )
     lacking = [key for key in _KEYS if key not in entry] or ["the state of any rank"] * (not any(entry["ranks"]))
+    _refuse_if(lacking, path)
+    entry = _from_format_1(entry) if entry["formats"].get("checkpoint") == 1 else entry
+    _refuse_if([key for own in filter(None, entry["ranks"]) for key in _SNAPSHOT_KEYS if key not in own["now"]], path)
+    return entry
+
+
+def _refuse_if(lacking: list[str], path: Any) -> None:
     if lacking:
         raise RuntimeError(
             f"The checkpoint {path} is damaged: its {ENTRY_KEY!r} entry lacks {lacking[0]}. Resume from another "
             "checkpoint, or delete that entry to resume from this one inexactly."
         )
-    return _from_format_1(entry) if entry["formats"].get("checkpoint") == 1 else entry
 
 
 def _from_format_1(entry: Entry) -> Entry:
     def snapshot(old: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in old.items() if name != "seal"}
-        return {"rewind": {}, "digests": old["seal"], "validated": old["position"]["validated"]} | kept
+        added = {"rewind": {}, "batch_end": None, "digests": old["seal"], "validated": old["position"]["validated"]}
+        return added | kept
 
     ranks = [
         own and own | {key: own[key] and snapshot(own[key]) for key in ("now", "extended")} for own in entry["ranks"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
 _SCALARS = (bool, int, float, np.bool_, np.number)
@@ -26,15 +27,17 @@ class UnsavedScalars:
         self._model, self._tracked, self._is_saved = model, tracked, is_saved
         self._at_start: dict[tuple[str, str], Any] | None = None
         self._stored_by_user: set[str] = set()
+        self._lazy: set[str] = set()  # they learn their sizes in the first step
         self._lost: list[str] = []
         self._has_warned = False
 
     def note_start(self) -> None:
+        self._lazy = {name for name, module in self._model.named_modules() if isinstance(module, LazyModuleMixin)}
         self._at_start = {place: _mark(value) for place, _, value in self._scalars()}
 
     def _scalars(self) -> Iterator[tuple[tuple[str, str], nn.Module, Any]]:
         for holder, module in self._model.named_modules():
-            for name, value in () if isinstance(module, Metric) else list(vars(module).items()):
+            for name, value in () if holder in self._lazy or isinstance(module, Metric) else list(vars(module).items()):
                 is_scalar = issubclass(type(value), _SCALARS) or (type(value) is torch.Tensor and value.ndim == 0)
                 if is_scalar and name != "training":
                     yield (holder, name), module, value

@@ -81,7 +81,7 @@ def test_a_branch_is_the_reference_for_its_own_checkpoints_only(tmp_path, whole)
     changed = Recipe(partial(Faulty, "lr"), options={"on_divergence": "warn"})
     with pytest.warns(UserWarning, match="new branch") as warned:
         branch = train(tmp_path, changed, "branch", whole.checkpoints[2])
-    assert sum("lightning_det:" in str(warning.message) for warning in warned) == 1
+    assert sum("differs from the recorded" in str(warning.message) for warning in warned) == 1
     assert (branch.report.status, branch.trainer.global_step) == ("diverged", 12)
     on_branch = train(tmp_path, Recipe(), "on branch", branch.checkpoints[5])
     on_trunk = train(tmp_path, Recipe(), "on trunk", whole.checkpoints[2])

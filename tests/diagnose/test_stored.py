@@ -100,7 +100,7 @@ def test_a_difference_has_its_step_kind_tensor_and_spread(command, tmp_path, a):
         (3, ["grad"]),
         (4, ["loss"]),
     ]
-    assert "step 3 (epoch 0, batch 3) on rank 0 Differs: grad (last.bias)" in text and "3 = = = = X X = X" in text
+    assert "step 3 (epoch 0, batch 3) on rank 0 Differs: grad (last.bias)" in text and "3 = = = = = X X = X" in text
 
 
 def test_the_environments_differences_are_listed(command, tmp_path, a):
@@ -214,7 +214,7 @@ def test_bad_input_gets_a_reason(command, tmp_path, a):
     for name, edit in {
         "foreign": lambda saved: saved.pop("lightning_det"),
         "newer": lambda saved: saved["lightning_det"]["formats"].update(checkpoint=99),
-        "hollow": lambda saved: saved["lightning_det"]["ranks"][0]["now"].pop("seal"),
+        "hollow": lambda saved: saved["lightning_det"]["ranks"][0]["now"].pop("digests"),
         "number": lambda saved: saved.update(lightning_det=7),
     }.items():
         edited(good, edit).rename(tmp_path / f"{name}.ckpt")

@@ -70,7 +70,7 @@ def test_a_missing_folder_is_reported(tmp_path, whole):
 
 
 def test_a_torn_last_record_is_ignored(tmp_path, whole):
-    os.truncate(parts(tmp_path)[2], parts(tmp_path)[2].stat().st_size - 60)
+    os.truncate(parts(tmp_path)[2], parts(tmp_path)[2].stat().st_size - 100)
     report = train(tmp_path, BY_EPOCH, "resumed", whole.checkpoints[0]).report
     assert (report.status, report.verified_steps) == ("verified", 7)
 

@@ -28,14 +28,14 @@ class Faulty(Model):
 
     def __init__(self, kind, step=STEP, rank=0):
         super().__init__()
-        self.kind, self.step, self.rank, self.due = kind, step, rank, None
+        self.kind, self.step, self.rank, self.is_due = kind, step, rank, False
 
     def strikes(self, kind):
-        return self.due == kind
+        return self.is_due and self.kind == kind
 
     def on_train_batch_start(self, batch, batch_idx):
         super().on_train_batch_start(batch, batch_idx)
-        self.due = self.kind if (self.global_step, self.global_rank) == (self.step, self.rank) else None
+        self.is_due = (self.global_step, self.global_rank) == (self.step, self.rank)
         if self.strikes("batch"):
             flip_bit(batch, 20)
         if self.strikes("lr"):

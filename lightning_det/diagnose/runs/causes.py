@@ -12,12 +12,19 @@ from lightning_det.ledger.finding import Finding
 Cause = dict[str, Any]
 _Found = tuple[int, Origin]
 
+_SUBJECTS = {
+    "batch": "The batch",
+    "rng": "A generator",
+    "lr": "The learning rate",
+    "hyperparameter": "A hyperparameter",
+}
 _GLOBAL_GENERATORS = ("python", "numpy", "torch", "cuda")
 _SEED_FIRST = "Call seed_everything(42) at the top of the script, before the data and the model are built."
 _SEED_OWN = "Give it a seed where it is made, as in np.random.default_rng(42) or torch.Generator().manual_seed(42)."
 _OUTSIDE = "the clock, os.urandom, a generator made without a seed, or code that PyTorch does not see"
 _KEEP = (
-    "Keep such state in a buffer, derive it from global_step, or save and load it: in on_save_checkpoint and "
+    "Name such an attribute of the module in Deterministic(track=[...]). "
+    "Or keep it in a buffer, derive it from global_step, or save and load it: in on_save_checkpoint and "
     "on_load_checkpoint of the module, or in state_dict and load_state_dict of a callback or a data module."
 )
 
@@ -31,7 +38,7 @@ def _what_differs(finding: Finding, initial: Sequence[str]) -> tuple[str, Sequen
     if initial:
         return f"The initial weights differ ({some(initial)})", initial
     kind = finding.kind
-    subject = {"batch": "The batch", "rng": "A generator", "lr": "The learning rate"}.get(kind)
+    subject = _SUBJECTS.get(kind)
     names = finding.differing[kind]
     return (f"{subject} differs ({some(names)})", names) if subject else ("A computation differs", ())
 
@@ -159,6 +166,11 @@ def environment(changes: Sequence[str]) -> Cause:
 def length(one: int, other: int) -> Cause:
     summary = f"One run ended after {one} batches, and the other after {other}."
     return _cause("length", summary, "Look for a stop that depends on the clock, or on state that is not saved.")
+
+
+def position() -> Cause:
+    summary = "The runs stand at other places in the loop: an epoch ends, or a step is counted, in only one."
+    return _cause("position", summary, "Look for a loader's length or an accumulation that varies, or is not saved.")
 
 
 def as_above() -> Cause:

@@ -65,6 +65,8 @@ class Search:
     def _plain_cause(self) -> Cause | None:
         if changed := changes(*(run.history().tip.environment for run in (self._a, self._b))):
             return causes.environment(changed)
+        if self._finding.kind == "position":
+            return causes.position()
         return causes.length(self._a.batches.stop, self._b.batches.stop) if self._finding.kind == LENGTH else None
 
     def _run(self, purpose: str, job: Job, hash_seed: str, **changed: Any) -> Recording:
@@ -101,7 +103,7 @@ class Search:
 
     def _traced_cause(self, attributes: list[str], generators: list[str]) -> Cause:
         finding, seed = self._finding, self._a.hash_seed
-        if finding.kind == "lr":
+        if finding.kind in ("lr", "hyperparameter"):
             if self._follows_hash_seed():
                 return causes.hash_seed(finding, [], None)
             return causes.learning_rate(finding, [name for name in attributes if name.startswith("schedulers")])

@@ -7,7 +7,9 @@ from typing import Any
 
 from lightning_det.diagnose.stored.ledgers import History
 from lightning_det.ledger.finding import Finding
-from lightning_det.ledger.record import END, STEP, VALIDATION, Record, When, differences
+from lightning_det.ledger.record import END, EPOCH_END, STEP, VALIDATION, Record, When, differences
+
+_LONE_EVENTS = {VALIDATION: "validation", EPOCH_END: "position"}
 
 
 @dataclass
@@ -67,13 +69,13 @@ def _compare_rank(a: History, b: History, rank: int, result: Comparison) -> list
     """The first difference, and then the first in the training itself if that is another."""
     idle, findings = _idle_generators(a, b, rank), list[Finding]()
     for one, other in _paired(a.records(rank), b.records(rank), result):
-        differing = differences(one, other)
+        differing = differences(one, other) if other else {_LONE_EVENTS[one.when.moment]: ()}
         result.idle |= idle.intersection(differing.get("rng", ()))
         if "rng" in differing:
             differing["rng"] = tuple(name for name in differing["rng"] if name not in idle)
             differing = {kind: names for kind, names in differing.items() if names or kind != "rng"}
         kinds = result.steps.setdefault(one.when.order, (one.when, {}))[1]
-        for kind in one.groups.keys() | other.groups.keys() | differing.keys():
+        for kind in (one.groups.keys() | other.groups.keys() if other else set()) | differing.keys():
             kinds[kind] = kinds.get(kind, False) or kind in differing
         for name in differing.get("metric", ()):
             result.metrics.setdefault(name, Finding("replay", one.when, (rank,), {"metric": (name,)}))
@@ -98,15 +100,23 @@ def _idle_generators(a: History, b: History, rank: int) -> set[str]:
     return names - drawn if most > 1 else set()
 
 
-def _paired(a: Iterator[Record], b: Iterator[Record], result: Comparison) -> Iterator[tuple[Record, Record]]:
-    one, other = next(a, None), next(b, None)
-    while one or other:
-        if one and other and one.when.order == other.when.order:
-            yield one, other
-            one, other = next(a, None), next(b, None)
-        elif one and (not other or one.when.order < other.when.order):
-            result.unmatched[0].add(one.when)
-            one = next(a, None)
-        elif other:
-            result.unmatched[1].add(other.when)
-            other = next(b, None)
+def _paired(a: Iterator[Record], b: Iterator[Record], result: Comparison) -> Iterator[tuple[Record, Record | None]]:
+    """An event comes without a partner if both runs have a step before it and a record after it."""
+    runs, heads, have_met = (a, b), [next(a, None), next(b, None)], False
+    while present := [record for record in heads if record]:
+        first = min(present, key=lambda record: record.when.order)
+        sides = [side for side, record in enumerate(heads) if record and record.when.order == first.when.order]
+        if len(sides) == 2:
+            have_met |= first.when.moment == STEP
+            yield present[0], present[1]
+        elif have_met and first.when.moment in _LONE_EVENTS and _goes_on(heads[1 - sides[0]], first):
+            yield first, None
+        else:
+            result.unmatched[sides[0]].add(first.when)
+        for side in sides:
+            heads[side] = next(runs[side], None)
+
+
+def _goes_on(instead: Record | None, event: Record) -> bool:
+    """Format 1 has no epoch's end, and only some validations."""
+    return instead is not None and instead.when.moment != END and not (instead.is_format_1 or event.is_format_1)
