@@ -11,7 +11,7 @@ from lightning_det.objects.keys import KEY_VERSION
 ENTRY_KEY = "lightning_det"
 FORMATS = {"checkpoint": 2, "fingerprint": FINGERPRINT_VERSION, "keys": KEY_VERSION, "ledger": LEDGER_VERSION}
 _KEYS = ("formats", "writer", "seed", "world_size", "inexact", "ledger", "ranks")
-_SNAPSHOT_KEYS = ("position", "data", "digests", "tensors", "generators", "gradients", "batch_end")
+_SNAPSHOT_KEYS = ("position", "data", "digests", "tensors", "generators", "gradients", "logged", "batch_end")
 
 Entry = dict[str, Any]
 

@@ -97,10 +97,7 @@ class Sets(Model):
         self.setting = {key: value}
 
     def configure_optimizers(self):
-        return torch.optim.Adam([{"params": self.parameters(), "clip": torch.ones(()), "owner": self}], 0.01)
-
-    def on_save_checkpoint(self, checkpoint):
-        del checkpoint["optimizer_states"][0]["param_groups"][0]["owner"]
+        return torch.optim.Adam([{"params": self.parameters(), "clip": torch.ones(())}], 0.01)
 
     def on_train_batch_start(self, *arguments):
         if self.global_step == STEP:

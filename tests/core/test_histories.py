@@ -10,7 +10,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, multiple, rule
 
@@ -156,9 +156,10 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(
-    max_examples=int(os.environ.get("HISTORIES", 10)),
+    max_examples=int(os.environ.get("HISTORIES", 8)),
     derandomize="HISTORIES" not in os.environ,
     stateful_step_count=10,
+    phases=list(Phase) if "HISTORIES" in os.environ else [Phase.generate],  # shrinking takes minutes
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

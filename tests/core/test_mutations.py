@@ -49,6 +49,9 @@ class NeedsEverything(Model):
         own = self.calls + self.scale + self.alias + self.unlisted + self.seen_sum.compute() + self.last_output
         return super().loss(batch) * (own + logged + self.trainer.callbacks[0].validated).cos()
 
+    def validation_step(self, batch):
+        pass
+
     def on_train_batch_end(self, outputs, *arguments):
         self.last_output = outputs["loss"].clone()
 

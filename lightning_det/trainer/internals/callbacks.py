@@ -64,9 +64,13 @@ class CallbackStates:
                 states[name] = pack({key: item for key, item in group.items() if key not in ("params", "param_names")})
         return states
 
+    def _has_started_epoch(self, callback: str) -> bool:
+        if point := self._phases.resuming(Phase.EPOCH_START):
+            return point.pending is not None and callback not in point.pending
+        return bool(self._phases.resuming(*AMONG_BATCHES, Phase.EPOCH_END))
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        epoch_started = bool(self._phases.resuming(*AMONG_BATCHES, Phase.EPOCH_END))
-        _rearm_weight_averaging(self._trainer, self._at_epoch, epoch_started=epoch_started)
+        _rearm_weight_averaging(self._trainer, self._at_epoch, self._has_started_epoch)
         device = self._trainer.strategy.root_device
         for name, holder in self._holders().items():
             if name in state:
@@ -104,17 +108,17 @@ def _parameter_groups(trainer: "Trainer") -> dict[str, dict[str, Any]]:
     return {f"parameter group {number}": group for number, group in enumerate(groups)}
 
 
-def _rearm_weight_averaging(trainer: "Trainer", at_epoch: Callable[[int], Any], *, epoch_started: bool) -> None:
+def _rearm_weight_averaging(trainer: "Trainer", at_epoch: Callable[[int], Any], has_started_epoch: Callable[[str], bool]) -> None:
     """StochasticWeightAveraging builds its scheduler, and begins its batch-norm epoch, in `on_train_epoch_start`."""
     module = trainer.lightning_module
-    for callback in named_callbacks(trainer, "StochasticWeightAveraging").values():
+    for listener, callback in named_callbacks(trainer, "StochasticWeightAveraging").items():
         if callback._scheduler_state is None:
             continue
         groups = {name: dict(group) for name, group in _parameter_groups(trainer).items()}
         buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
         with at_epoch(callback._latest_update_epoch):
             callback.on_train_epoch_start(trainer, module)
-        if epoch_started and trainer.current_epoch == callback.swa_end + 1:
+        if has_started_epoch(listener) and trainer.current_epoch == callback.swa_end + 1:
             callback.on_train_epoch_start(trainer, module)
         for name, group in _parameter_groups(trainer).items():
             group.update(groups[name])
