@@ -18,7 +18,7 @@ _SPOKEN = {
     "buffer": "the buffers",
     "optimizer": "the optimizer state",
     "tracked": "the tracked attributes",
-    "validation": "the number of batches",
+    "validation": "the validation's length",
 }
 _CHECK = "\n  lightning-det check -- python train.py"
 _CAUSES = {

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
-from operator import is_, methodcaller
+from itertools import chain, compress
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -29,31 +29,40 @@ def parameters_of(optimizer: Any) -> list[nn.Parameter]:
 
 
 class _Table:
-    """The parameters or the buffers of a list of modules. They are listed anew only when the members change."""
+    """The parameters or the buffers of a list of modules. Names are rebuilt only when the members change.
 
-    def __init__(self, tables: list[tuple[str, dict[str, Any]]], listed: Callable[[dict[str, Any]], Named]) -> None:
-        self._prefixes = [prefix for prefix, _ in tables]
-        self._tables = [table for _, table in tables]
-        self._listed = listed
-        self._members: list[Any] = []
-        self._named: Named = (), []
+    It keeps their ids alone, so that a tensor which a step replaces is freed at once.
+    """
+
+    def __init__(self, modules: list[tuple[str, nn.Module]], *, of_parameters: bool) -> None:
+        self._modules, self._of_parameters = modules, of_parameters
+        tables = ((prefix, module._parameters if of_parameters else module._buffers) for prefix, module in modules)
+        self._tables: list[tuple[str, Any]] = list(tables)
+        self._views = [table.values() for _, table in self._tables]
+        self._are_views_live = all(isinstance(table, dict) for _, table in self._tables)
+        self._members: list[int] | None = None
+        self._names: tuple[str, ...] = ()
+        self._kept: list[bool] = []
+        self._shards: dict[int, Any] = {}
 
     def read(self) -> Named:
-        members = list(chain.from_iterable(map(_VALUES, self._tables)))
-        if not _are_same(members, self._members):
-            tables = zip(self._prefixes, self._tables, strict=True)
-            named = {prefix + key: item for prefix, table in tables for key, item in table.items() if item is not None}
-            self._members, self._named = members, self._listed(named)
-        return self._named
+        views = self._views if self._are_views_live else [table.values() for _, table in self._tables]
+        values = list(chain.from_iterable(views))
+        if (members := list(map(id, values))) != self._members:
+            self._plan(values, members)
+        if self._shards:
+            values = list(map(self._shards.get, members, values))
+        return self._names, list(compress(values, self._kept))
 
-
-def _are_same(one: list[Any], other: list[Any]) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
-
-
-def _under_every_name(buffers: dict[str, Any]) -> Named:
-    """Buffers may be one tensor now and two later, as after `self.best = self.last`."""
-    return tuple(buffers), list(buffers.values())
+    def _plan(self, values: list[Any], members: list[int]) -> None:
+        """A tied parameter is listed once. Buffers are not, as they may be one tensor now and two later."""
+        self._members, self._kept = members, [value is not None for value in values]
+        if self._of_parameters:
+            first_use = {member: number for number, member in reversed(list(enumerate(members)))}
+            self._kept = [kept and first_use[members[number]] == number for number, kept in enumerate(self._kept)]
+            self._shards = _shards_of_gathered(module for _, module in self._modules)
+        names = (prefix + key for prefix, table in self._tables for key, _ in table.items())
+        self._names = tuple(compress(names, self._kept))
 
 
 def _shards_of_gathered(modules: Iterable[Any]) -> dict[int, Any]:
@@ -74,7 +83,11 @@ class Tensors:
         self._children: list[Any] | None = None
         self._modules: dict[str, nn.Module] = {}
         self._names_by_id: dict[int, str] = {}
-        self._optimizer_names: dict[tuple[Any, ...], tuple[str, ...]] = {}
+        self._optimizer_members: list[int] | None = None
+        self._owners: list[Any] = []
+        self._states: list[Any] = []
+        self._state_keys: tuple[list[int], list[Any]] | None = None
+        self._state_names: tuple[str, ...] = ()
 
     def modules(self) -> dict[str, nn.Module]:
         """By their prefix, such as `encoder.conv.`, without what wrappers add to it."""
@@ -86,15 +99,8 @@ class Tensors:
             self._modules = dict(named)
             self._child_tables = [module._modules for _, module in named]
             self._children = list(chain.from_iterable(table.values() for table in self._child_tables))
-            self._parameters = _Table([(prefix, module._parameters) for prefix, module in named], self._each_once)
-            self._buffers = _Table([(prefix, module._buffers) for prefix, module in named], _under_every_name)
+            self._parameters, self._buffers = _Table(named, of_parameters=True), _Table(named, of_parameters=False)
         return self._modules
-
-    def _each_once(self, parameters: dict[str, Any]) -> Named:
-        shards, first = _shards_of_gathered(self._modules.values()), dict[int, str]()
-        for name, item in parameters.items():
-            first.setdefault(id(item), name)
-        return tuple(first.values()), [shards.get(identity, parameters[name]) for identity, name in first.items()]
 
     def parameters(self) -> Named:
         self.modules()
@@ -118,16 +124,22 @@ class Tensors:
             return tuple(self._names_by_id.setdefault(id(item), "unnamed parameter") for item in parameters)
 
     def _optimizer_state(self) -> Named:
-        parameters, states = [], []
-        for optimizer in map(local_optimizer, self.optimizers()):
-            members = parameters_of(optimizer)
-            parameters += members
-            states += [optimizer.state.get(parameter) or {} for parameter in members]
-        layout = (self.names_of(parameters), *map(tuple, states))
-        if layout not in self._optimizer_names:
-            pairs = zip(layout[0], states, strict=True)
-            self._optimizer_names = {layout: tuple(f"{name}.{key}" for name, state in pairs for key in state)}
-        return _flattened(self._optimizer_names[layout], list(chain.from_iterable(map(_VALUES, states))))
+        """Looking up and naming each parameter's state is slow, so it is done only when an optimizer's tables change."""
+        optimizers = list(map(local_optimizer, self.optimizers()))
+        tables = [table for each in optimizers for table in (parameters_of(each), each.state, each.state.values())]
+        if (members := list(map(id, chain.from_iterable(tables)))) != self._optimizer_members:
+            pairs = [(item, each.state.get(item)) for each in optimizers for item in parameters_of(each)]
+            self._optimizer_members, self._state_keys = members, None
+            self._owners = [item for item, state in pairs if state is not None]
+            self._states = [state for _, state in pairs if state is not None]
+        keys = list(map(len, self._states)), list(chain.from_iterable(self._states))
+        if keys != self._state_keys:
+            owners = zip(self.names_of(self._owners), self._states, strict=True)
+            self._state_keys, self._state_names = (
+                keys,
+                tuple(f"{name}.{key}" for name, state in owners for key in state),
+            )
+        return _flattened(self._state_names, list(chain.from_iterable(map(_VALUES, self._states))))
 
     def learning_rates(self) -> Named:
         rates = {

@@ -53,7 +53,7 @@ def test_diff_shows_a_validation_that_one_run_lacks(tmp_path, capsys):
 
 @pytest.mark.parametrize(("was", "now", "whose"), [(4, 3, "this run"), (3, 4, "the recorded run")])
 def test_an_epoch_that_ends_elsewhere_is_a_difference(tmp_path, was, now, whose):
-    source = train(tmp_path, Recipe(), limit_train_batches=was).checkpoints[0]
+    source = train(tmp_path, Recipe(), limit_train_batches=was).checkpoints[1]
     error = diverge(tmp_path, Recipe(trainer={"limit_train_batches": now}), source).report.divergence
     assert (error.kind, error.batch_idx) == ("position", 2)
     assert f"Only {whose} has the end of an epoch here." in str(error)

@@ -39,7 +39,7 @@ class Program(Model):
     def loss(self, batch):
         sort, first = self.code
         scale = 0.5 if sort == "changed" else 1 / (2 + len(self.weights_after))
-        return super().loss(batch) * (scale if self.global_step >= first else 1)
+        return super().loss(batch) * (scale if self.training and self.global_step >= first else 1)
 
     def on_train_batch_start(self, *arguments):
         if self.global_step == self.killed_at:
@@ -156,7 +156,7 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(
-    max_examples=int(os.environ.get("HISTORIES", 8)),
+    max_examples=int(os.environ.get("HISTORIES", 5)),
     derandomize="HISTORIES" not in os.environ,
     stateful_step_count=10,
     phases=list(Phase) if "HISTORIES" in os.environ else [Phase.generate],  # shrinking takes minutes

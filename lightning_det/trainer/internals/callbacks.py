@@ -108,7 +108,9 @@ def _parameter_groups(trainer: "Trainer") -> dict[str, dict[str, Any]]:
     return {f"parameter group {number}": group for number, group in enumerate(groups)}
 
 
-def _rearm_weight_averaging(trainer: "Trainer", at_epoch: Callable[[int], Any], has_started_epoch: Callable[[str], bool]) -> None:
+def _rearm_weight_averaging(
+    trainer: "Trainer", at_epoch: Callable[[int], Any], has_started_epoch: Callable[[str], bool]
+) -> None:
     """StochasticWeightAveraging builds its scheduler, and begins its batch-norm epoch, in `on_train_epoch_start`."""
     module = trainer.lightning_module
     for listener, callback in named_callbacks(trainer, "StochasticWeightAveraging").items():
