@@ -124,7 +124,7 @@ class Tensors:
             return tuple(self._names_by_id.setdefault(id(item), "unnamed parameter") for item in parameters)
 
     def _optimizer_state(self) -> Named:
-        """Looking up and naming each parameter's state is slow, so it is done only when an optimizer's tables change."""
+        """Looking up and naming each parameter's state is slow, so it is done only when the tables change."""
         optimizers = list(map(local_optimizer, self.optimizers()))
         tables = [table for each in optimizers for table in (parameters_of(each), each.state, each.state.values())]
         if (members := list(map(id, chain.from_iterable(tables)))) != self._optimizer_members:
