@@ -77,9 +77,9 @@ class Bookmarks:
     def extended(self, point: Point, state: State, tensors: Extra) -> Snapshot | None:
         """What a stopped run begins with when it is given more steps. What the user changed after its end stays."""
         if self._before_stop and self.was_edited(state):
-            edited = self._before_stop.snapshot | {"rewind": {}} | self._editable(point)
+            edited: Snapshot = self._before_stop.snapshot | {"rewind": {}} | self._editable(point)
             return self._completed(edited, point, state, tensors)
-        return self._before_stop and self._rewound(self._before_stop, point, state, tensors)
+        return self._rewound(self._before_stop, point, state, tensors) if self._before_stop else None
 
     def _editable(self, point: Point) -> Snapshot:
         """Like the weights, what the user tracks stays as they left it after the run's end."""

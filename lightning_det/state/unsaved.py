@@ -50,7 +50,8 @@ class UnsavedScalars:
             if at_start.get((holder, name)) == _mark(value) or self._is_saved(holder, name):
                 continue
             is_default = (holder, name) not in at_start and _mark(getattr(type(module), name, None)) == _mark(value)
-            if not is_default and name not in _named_in_saving(type(module)) | _named_in_saving(type(self._model)):
+            kinds: list[type] = [type(module), type(self._model)]
+            if not is_default and not any(name in _named_in_saving(kind) for kind in kinds):
                 changed[f"{holder}.{name}".removeprefix(".")] = value
         held = self._stored_by_user.union(self._tracked)
         return {path: value for path, value in changed.items() if path not in held}
@@ -104,7 +105,7 @@ def _named_in_saving(kind: type) -> frozenset[str]:
 
 def _contents(stored: Any) -> tuple[set[Any], set[Any]]:
     """The keys and the scalars nearest to the top."""
-    keys, marks, queue, room = set(), set(), deque([stored]), _MOST_STORED_VALUES
+    keys, marks, queue, room = set[Any](), set[Any](), deque([stored]), _MOST_STORED_VALUES
     while queue and (room := room - 1):
         value = queue.popleft()
         if isinstance(value, dict | list | tuple) and len(value) < _MOST_STORED_VALUES:
