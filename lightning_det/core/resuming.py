@@ -113,10 +113,12 @@ class Resuming:
         elif entry["ledger"] and not place and not differing:
             unverifiable = f"the run that saved {path} could not write its ledger, so no step can be compared"
         ledger.start_replay(place, environment, unverifiable, path, new_branch)
+        data = self.host.confirm_data(thorough=not ledger.has_reference)
+        if data.flaw:
+            ledger.start_replay(None, environment, unverifiable or data.flaw)
         ledger.note_coverage(self.coverage)
         self._note_accepted_changes(restored)
-        data = self.host.confirm_data(thorough=not ledger.has_reference)
-        if not (flaw or differing or new_branch or ledger.verdict.environment_changes):
+        if not (flaw or data.flaw or differing or new_branch or ledger.verdict.environment_changes):
             ledger.note_data(data, when, path)
         header = {"seed": self.seeding.seeds.shared, "environment": environment, "branch": self.branches.current}
         header |= {"branched_at": place.part} if new_branch and place else {}
