@@ -53,7 +53,9 @@ def test_a_clean_script_passes_and_its_files_stay_untouched(check, project):
     repeats, resumes = checked.outcome["repeats"], checked.outcome["resumes"]
     assert (repeats["steps"], resumes["first_step"], resumes["last_step"]) == (14, 7, 13)
     assert repeats["harmless"] == {"metric": ["seconds"]}
-    assert [note.split(".")[0] for note in checked.outcome["notes"]] == ["The script has no Deterministic() callback"]
+    added, unsaved = checked.outcome["notes"]
+    assert added.startswith("The script has no Deterministic() callback")
+    assert 'track=["began"]' in unsaved
     assert checked.outcome["runs"] == checked.errors.count("Run ") == 3
     assert files_in(project) == before
 

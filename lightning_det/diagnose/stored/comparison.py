@@ -69,7 +69,9 @@ def _compare_rank(a: History, b: History, rank: int, result: Comparison) -> list
     """The first difference, and then the first in the training itself if that is another."""
     idle, findings = _idle_generators(a, b, rank), list[Finding]()
     for one, other in _paired(a.records(rank), b.records(rank), result):
-        differing = differences(one, other) if other else dict.fromkeys([_LONE_EVENTS[one.when.moment]], tuple[str, ...]())
+        differing = (
+            differences(one, other) if other else dict.fromkeys([_LONE_EVENTS[one.when.moment]], tuple[str, ...]())
+        )
         result.idle |= idle.intersection(differing.get("rng", ()))
         if "rng" in differing:
             differing["rng"] = tuple(name for name in differing["rng"] if name not in idle)
