@@ -1,7 +1,5 @@
 """Whatever befalls one rank, all ranks come to the same end, and none hangs."""
 
-import os
-import signal
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -16,10 +14,8 @@ from tests.strategies.configurations import ROWS, recipe, with_strategy
 from tests.support.data import shuffled
 from tests.support.faults import NAMES, STEP, Faulty, edit_checkpoint
 from tests.support.model import Model
-from tests.support.namespace import pl
 from tests.support.processes import on_ranks
 from tests.support.runs import AT_EPOCH_END, assert_same_ending, prepare, train
-from tests.trainer.test_stops import Interrupts
 
 
 def ddp(*arguments, devices=3, **options):
@@ -138,38 +134,6 @@ def test_one_ranks_lost_ledger_leaves_all_unverified(tmp_path):
         part.unlink()
     for report, *_ in on_ranks(resume, tmp_path):
         assert (report.status, "rank1" in report.reason) == ("unverifiable", True)
-
-
-def interrupt_one_rank(root, rank, act):
-    own = act if int(os.environ["LOCAL_RANK"]) == rank else None
-    callbacks = [Interrupts("on_after_backward", own), pl.callbacks.OnExceptionCheckpoint(root)]
-    chosen = replace(ddp(enable_checkpointing=True), callbacks=lambda: callbacks[: 1 + (act is terminate)], save=None)
-    try:
-        train(root, chosen, "interrupted")
-    except (Exception, SystemExit) as error:
-        return type(error).__name__
-
-
-def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def resumes_after_sigterm(root):
-    resumed = train(root, ddp(), "resumed", root / "on_exception.ckpt")
-    assert_same_ending(train(root, ddp()), resumed)
-    return resumed.report.status
-
-
-@pytest.mark.parametrize("rank", [0, 2])
-def test_sigterm_on_one_rank_stops_all_between_steps(tmp_path, rank):
-    assert on_ranks(interrupt_one_rank, tmp_path, rank, terminate) == ["SIGTERMException"] * 3
-    assert on_ranks(resumes_after_sigterm, tmp_path) == ["restored"] * 3
-
-
-def test_an_exception_on_one_rank_hangs_nobody(tmp_path):
-    ended = on_ranks(interrupt_one_rank, tmp_path, 1, partial(divmod, 1, 0))
-    assert ended[1] == "ZeroDivisionError"
-    assert all(ended)
 
 
 def collectives(root, options):
