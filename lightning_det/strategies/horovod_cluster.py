@@ -41,6 +41,8 @@ def horovod() -> Any:
 
 
 class HorovodEnvironment(ClusterEnvironment):
+    hides_scheduler = True  # it takes the place of SLURM's environment, whose requeue is still wanted
+
     @property
     def creates_processes_externally(self) -> bool:
         return True

@@ -13,6 +13,7 @@ from tests.support.data import shuffled, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
 from tests.support.runs import AT_EPOCH_END, Recipe, assert_same_ending, prepare, train
+from tests.support.signals import pythons_ctrl_c, slurm_variables
 from tests.trainer.test_loops import Measured, Scheduled, halving, plateau
 
 MODELS = {
@@ -113,27 +114,25 @@ def interrupted(root, hook, act, expected, **trainer):
     return saver.ckpt_path
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 @pytest.mark.parametrize("hook", HOOKS)
-def test_sigterm_takes_effect_between_steps(tmp_path, hook):
-    source = interrupted(tmp_path, hook, partial(os.kill, os.getpid(), signal.SIGTERM), SystemExit)
+def test_a_signal_takes_effect_between_steps(tmp_path, hook, number):
+    with pythons_ctrl_c():
+        source = interrupted(tmp_path, hook, partial(signal.raise_signal, number), SystemExit)
     resumed = train(tmp_path, SIGNALLED, "resumed", source)
-    assert_same_ending(train(tmp_path, SIGNALLED), resumed)
-    assert (resumed.report.status, bool(resumed.model.seen)) == ("restored", True)
+    assert_same_ending(train(tmp_path, SIGNALLED), resumed, goes_back=hook == "on_validation_batch_end")
+    assert (resumed.report.status, resumed.report.verified_steps) == ("verified", 2)
 
 
 @pytest.mark.parametrize("hook", HOOKS)
 def test_slurms_requeue_takes_effect_between_steps(tmp_path, hook):
-    scontrol = tmp_path / "scontrol"
-    scontrol.write_text('#!/bin/sh\necho "$@" > "$0.called"\n')
-    scontrol.chmod(0o755)
-    os.environ.update(
-        SLURM_NTASKS="1", SLURM_JOB_ID="77", SLURM_JOB_NAME="job", PATH=f"{tmp_path}:{os.environ['PATH']}"
-    )
+    os.environ.update(slurm_variables(tmp_path))
     act = partial(os.kill, os.getpid(), signal.SIGUSR1)
-    whole = train(tmp_path, replace(SIGNALLED, callbacks=lambda: [Interrupts(hook, act)]))
+    whole = train(tmp_path, SIGNALLED)
+    assert train(tmp_path, replace(SIGNALLED, callbacks=lambda: [Interrupts(hook, act)])).state == whole.state
     assert (tmp_path / "scontrol.called").read_text() == "requeue 77\n"
     requeued = train(tmp_path, SIGNALLED, "requeued")  # Lightning finds the checkpoint itself
-    assert_same_ending(whole, requeued)
+    assert_same_ending(whole, requeued, goes_back=hook == "on_validation_batch_end")
     assert requeued.report.status == "verified"
 
 

@@ -1,10 +1,10 @@
 """Lightning calls a hook on every callback and on the module. A checkpoint may be saved anywhere in that round."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.patches import Mixin, shadowed
 from lightning_det.trainer.listeners import named_callbacks
 from lightning_det.trainer.namespaces import in_every_namespace, in_namespace_of, is_a
 
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 MODULE = "the module"
-_ABSENT = object()
 
 
 def is_overridden(listener: Any, hook: str) -> bool:
@@ -99,17 +98,11 @@ class Hooks:
     @contextmanager
     def muted(self, hook: str, names: Collection[str]) -> Iterator[None]:
         """Lightning passes over a hook that is not callable."""
-        listeners = [listener for name, listener in self.listeners(hook).items() if name in names]
-        own = [vars(listener).get(hook, _ABSENT) for listener in listeners]
-        for listener in listeners:
-            vars(listener)[hook] = None
-        try:
+        with ExitStack() as muting:
+            for name, listener in self.listeners(hook).items():
+                if name in names:
+                    muting.enter_context(shadowed(listener, **{hook: None}))
             yield
-        finally:
-            for listener, earlier in zip(listeners, own, strict=True):
-                del vars(listener)[hook]
-                if earlier is not _ABSENT:
-                    vars(listener)[hook] = earlier
 
     def only(self, hook: str, names: Collection[str] | None) -> Any:
         """Mutes all but these. None stands for everyone."""

@@ -3,13 +3,15 @@
 Each override calls Lightning's own method. A resume only passes over the parts that had already run.
 """
 
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
 
 from lightning_det.core.phases import ENDING_VALIDATION, INSIDE_EPOCH, Phase, Point
 from lightning_det.trainer.fit import Fit
+from lightning_det.trainer.internals.after_stop import StepsAfterStop
+from lightning_det.trainer.internals.exceptions import SavesAfterError
 from lightning_det.trainer.internals.hooks import CountingProfiler
 from lightning_det.trainer.internals.loading import TRAIN, VAL
 from lightning_det.trainer.internals.logged import validation_metrics
@@ -41,7 +43,8 @@ class FitLoop(_FitMixin):
                 self.setup_data()
                 fit.restore()
             else:
-                super().run()
+                with fit.preemption.around_training():
+                    super().run()
             fit.run.finish()
         finally:
             fit.share_report()
@@ -131,11 +134,12 @@ class FitLoop(_FitMixin):
         with pending, self._det_watching(Phase.EPOCH_END), fit.preemption.deferred():
             super().on_advance_end()
         self._det_enter(Phase.BETWEEN_EPOCHS)
-        fit.preemption.act()
+        fit.preemption.after_epoch()
 
     def on_run_end(self) -> None:
         fit = self._det
         fit.phases.take_resumed()
+        fit.preemption.before_train_end()
         fit.run.ledger.agree()
         fit.run.bookmarks.note_stop()
         self._det_enter(Phase.TRAIN_END)
@@ -168,13 +172,14 @@ class EpochLoop(_FitMixin):
             self.on_advance_end(data_fetcher)
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """`Preemption.act` has just done it."""
+        """`Preemption` has just done it."""
 
     def advance(self, data_fetcher: Any) -> None:
         fit = self._det
-        have_met = fit.before_batch()
-        if (have_met or fit.preemption.asks_in_every_step) and not fit.phases.resumed:
-            fit.preemption.act()
+        fit.before_batch()
+        if not fit.phases.resumed:
+            fit.preemption.before_batch()
+        fit.preemption.steps.note_step_start()
         fit.note_batch_start()
         self._det_enter(Phase.BATCH_START)
         fit.position.step_at_batch_start = self.global_step
@@ -184,7 +189,9 @@ class EpochLoop(_FitMixin):
             super().advance(data_fetcher)
         fit.batch_end.arguments = ()
         self._det_enter(Phase.STEP_DONE)
+        fit.preemption.raise_if_overdue()
         fit.run.steps.end()
+        fit.preemption.after_step()
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return bool(self._det.phases.resuming(*ENDING_VALIDATION)) or super()._should_check_val_fx(data_fetcher)
@@ -241,11 +248,13 @@ class ValidationLoop(_FitMixin):
 
     def run(self) -> Any:
         fit, resumed = self._det, None
+        # Any other is a sanity check, or a hook has called for it and it is part of that hook.
+        is_scheduled = fit.phases.current is Phase.STEP_DONE
         if self.trainer.sanity_checking:
             fit.generators.watch()
-        elif fit.phases.current is Phase.STEP_DONE:  # or a hook has called for this one, and it is part of that hook
+        elif is_scheduled:
             if not (resumed := fit.phases.take_resumed()):
-                fit.preemption.act()
+                fit.preemption.before_validation()
             fit.run.bookmarks.note_validation()
             fit.logged.note_validation()
             self._det_enter(Phase.VALIDATION)
@@ -253,21 +262,33 @@ class ValidationLoop(_FitMixin):
         with fit.loading.validation_requests(allowed=True):
             self.setup_data()
         with fit.loading.validation_requests(allowed=False), fit.run.validating():
-            return self._det_finish(resumed) if resumed and not self.skip else super().run()
+            if resumed and not self.skip:
+                return self._det_finish(resumed)
+            if is_scheduled and self.skip and not resumed:
+                fit.preemption.after_validation_batches()
+            return super().run()
 
     def _det_finish(self, resumed: Point) -> None:
         self._det.validation_logging.finish_resume()
         self._on_evaluation_model_eval()
         with self._det.hooks.only(resumed.phase.value, resumed.pending), torch.no_grad():
             if resumed.phase is Phase.VALIDATION_EPOCH_END:
-                self.on_run_end()
+                super().on_run_end()
             else:
                 super()._on_evaluation_end()
                 self._on_evaluation_model_train()
 
     def _evaluation_step(self, *arguments: Any) -> None:
-        with self._det.preemption.deferred(), self._det.hooks.uncounted():
+        fit = self._det
+        with fit.preemption.deferred(), fit.hooks.uncounted():
             super()._evaluation_step(*arguments)
+        if fit.phases.current is Phase.VALIDATION and not (fit.ranks.size == 1 and self.batch_progress.is_last_batch):
+            fit.preemption.after_validation_batch()
+
+    def on_run_end(self) -> Any:
+        if self._det.phases.current is Phase.VALIDATION:
+            self._det.preemption.after_validation_batches()
+        return super().on_run_end()
 
     def _on_evaluation_end(self, *arguments: Any) -> None:
         if self._det.phases.current is Phase.VALIDATION:
@@ -296,7 +317,11 @@ class CheckpointConnector(_FitMixin):
 
 class Trainer(_FitMixin):
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, *arguments: Any, **options: Any) -> None:
-        with self._det.around_save(weights_only=bool(weights_only)) as allowed:
+        fit = self._det
+        if fit.host.is_cut_off and not fit.verdict.raised and not fit.preemption.saves_after_error.allows_save():
+            return
+        noted = fit.preemption.steps.saving(filepath, weights_only=bool(weights_only))
+        with noted, fit.around_save(weights_only=bool(weights_only)) as allowed:
             if allowed:
                 super().save_checkpoint(filepath, weights_only, *arguments, **options)
 
@@ -307,8 +332,10 @@ class Trainer(_FitMixin):
             super()._run_sanity_check()
 
     def _teardown(self) -> None:
+        fit = self._det
         try:
-            self._det.close()
+            with closing(fit):
+                fit.preemption.close()
         finally:
             self._teardown()
 
@@ -331,5 +358,12 @@ def mixins_for(fit: Fit) -> dict[str, tuple[Any, type, Any]]:
 
 
 def follow_loops(fit: Fit) -> None:
+    trainer, run, preemption = fit.trainer, fit.run, fit.preemption
+    preemption.steps = StepsAfterStop(
+        trainer, preemption.steps_after_stop, fit.position, run.ledger, run.recorder, fit.generators, fit.modes
+    )
+    preemption.saves_after_error = SavesAfterError(
+        trainer, run.saving.writer, lambda: "optimizer" in fit.host.saved_once(), fit.messages
+    )
     for role, patch in mixins_for(fit).items():
         fit.patches.apply(role, *patch)

@@ -1,70 +1,255 @@
-"""Makes SIGTERM and SLURM's requeue signal take effect between steps, on all ranks at once."""
+"""Makes SIGTERM, Ctrl-C and SLURM's requeue signal take effect between steps, on all ranks at once."""
 
+import signal
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lightning_det.core.messages import Messages
+from lightning_det.ledger.report import DivergenceError
 from lightning_det.ranks.group import Ranks
+from lightning_det.ranks.poll import Poll
+from lightning_det.trainer.internals.after_stop import StepsAfterStop
+from lightning_det.trainer.internals.exceptions import SavesAfterError, announce_early, is_spawned
 from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.slurm import save_for_requeue, slurm_in_view
 from lightning_det.trainer.namespaces import in_namespace_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
+
+# Launchers pass on a signal that the rank has also got by itself. Within this time, it is the same signal.
+_ECHO_SECONDS = 0.2
 
 
 class DeferringSignalConnector(Mixin):
     _det: "Preemption"
     received_sigterm: bool
 
+    def register_signal_handlers(self) -> None:
+        with slurm_in_view(self.trainer):
+            super().register_signal_handlers()
+
     def _sigterm_notifier_fn(self, signum: int, frame: Any) -> None:
         if self.trainer.world_size == 1:
             super()._sigterm_notifier_fn(signum, frame)
-            return
         # Lightning's handler broadcasts here, in the middle of whichever collective the signal interrupted.
-        if not self.received_sigterm and self.trainer.strategy.launcher is not None:
+        elif not self.received_sigterm and self.trainer.strategy.launcher is not None:
             self.trainer.strategy.launcher.kill(signum)
         self.received_sigterm = True
+        self._det.note_signal()
 
     def _slurm_sigusr_handler_fn(self, signum: int, frame: Any) -> None:
         self._det.requeue_signal = signum
+        self._det.note_signal()
 
     def _det_requeue(self, signum: int) -> None:
         super()._slurm_sigusr_handler_fn(signum, None)
 
 
 class Preemption:
+    """A stop goes: agree at a boundary, save, train the steps after the stop, and only then requeue or raise."""
+
+    steps: StepsAfterStop
+    saves_after_error: SavesAfterError
+
     def __init__(self, trainer: "Trainer", ranks: Ranks, steps_after_stop: int, messages: Messages) -> None:
-        self._trainer, self._ranks = trainer, ranks
+        self._trainer, self._ranks, self._messages = trainer, ranks, messages
         self._exception = in_namespace_of(trainer, "utilities.exceptions.SIGTERMException")
         self._connector: Any = trainer._signal_connector
-        self.requeue_signal = 0
-        self.stopped_all_ranks = False
+        self.steps_after_stop = steps_after_stop
         # Where Lightning asks the ranks about SIGTERM in every step, this takes that collective's place.
         replaces_lightnings = hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
-        self.asks_in_every_step = ranks.size == 1 or (replaces_lightnings and torch.distributed.is_initialized())
+        self._poll = Poll(ranks, in_every_step=replaces_lightnings and torch.distributed.is_initialized())
+        self.requeue_signal = 0
+        self._ctrl_c_at: float | None = None
+        self._waits_for_validation = False
+        # The stop that is under way.
+        self._agreed_at: float | None = None
+        self._ending: BaseException | None = None
+        self._requeue_due = 0
+        self._is_proving = self._signalled_again = self.stopped_all_ranks = False
+        self._until_teardown = ExitStack()
+
+    def note_signal(self) -> None:
+        """Called by the handlers. A second signal never interrupts the save."""
+        if self._agreed_at is None or time.monotonic() < self._agreed_at + _ECHO_SECONDS:
+            return
+        self._signalled_again = True
+        self.steps.hurry()
+        self.raise_if_overdue()
+
+    def raise_if_overdue(self) -> None:
+        """Also called before a step is recorded: one whose code has caught the interruption has gone another way."""
+        if self._ending and self.steps.are_overdue:
+            raise self._ending
+
+    def _on_ctrl_c(self, signum: int, frame: Any) -> None:
+        if self._ctrl_c_at is None:
+            self._ctrl_c_at = time.monotonic()
+        elif self._agreed_at is None and time.monotonic() >= self._ctrl_c_at + _ECHO_SECONDS:
+            raise KeyboardInterrupt
+        self.note_signal()
+
+    def _release_ctrl_c(self) -> None:
+        if signal.getsignal(signal.SIGINT) == self._on_ctrl_c:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @contextmanager
+    def around_training(self) -> Iterator[None]:
+        is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_pythons and threading.current_thread() is threading.main_thread() and not is_spawned(self._trainer):
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
+        try:
+            yield
+            self.before_train_end()
+        except BaseException as error:
+            if not self._is_proving:
+                raise
+            raise self._abandon_steps(error) from None
+        finally:
+            if not self._ending:  # or Lightning is about to ignore it, and its teardown restores the handler
+                self._release_ctrl_c()
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Around Lightning's methods that end by acting on this rank's signal alone."""
         try:
             yield
-        except self._exception:
-            if self.stopped_all_ranks or not self._trainer.received_sigterm:
+        except self._exception as error:
+            if error is self._ending or not self._trainer.received_sigterm:
                 raise
 
-    def act(self) -> None:
-        """Called on all ranks at the same boundary."""
-        trainer, connector = self._trainer, self._connector
-        terminate, requeue = trainer.received_sigterm, self.requeue_signal
-        if self._ranks.size > 1:
-            terminating, signalled, total = self._ranks.total([terminate, bool(requeue), requeue])
-            terminate, requeue = bool(terminating), signalled and total // signalled
+    def before_batch(self) -> None:
+        if self._poll.count_step() or self._is_proving:
+            self._act()
+
+    def after_step(self) -> None:
+        self.steps.note_step_end()
+        if self._is_proving:
+            self._act()
+
+    def before_validation(self) -> None:
+        self._act()
+        self._waits_for_validation = False
+        self.steps.note_validation()
+
+    def after_validation_batch(self) -> None:
+        self._act(in_validation=True, has_batches=True)
+
+    def after_validation_batches(self) -> None:
+        """A rank with fewer batches goes on answering until the others are through."""
+        while self._act(in_validation=True):
+            pass
+
+    def after_epoch(self) -> None:
+        self._act()
+
+    def before_train_end(self) -> None:
+        if self._is_proving:
+            self._finish_steps()
+        self._release_ctrl_c()
+        if self._ctrl_c_at is not None:
+            raise KeyboardInterrupt
+
+    def _act(self, *, in_validation: bool = False, has_batches: bool = False) -> bool:
+        """Called on all ranks at the same boundary. Tells whether any has validation batches left."""
+        own = self._trainer.received_sigterm, self._ctrl_c_at is not None, self.requeue_signal
+        *signals, steps_done, validating = self._poll.answers(*own, self.steps.are_done, has_batches)
+        terminate, interrupt, requeue = signals
+        if self._is_proving:
+            if not (steps_done or (not self._ending and (terminate or interrupt))):
+                return bool(validating)
+            self._finish_steps()
+            requeue = 0
+        if not (terminate or interrupt or requeue):
+            return bool(validating)
+        if in_validation and not (validating and self._can_stop_in_validation()):
+            self._poll.ask_in_next_step()
+            return bool(validating)
         if requeue:
+            self._requeue(requeue, at_once=bool(terminate or interrupt))
+        if terminate or interrupt:
+            self._end(KeyboardInterrupt() if interrupt else self._exception())
+        return bool(validating)
+
+    def _can_stop_in_validation(self) -> bool:
+        if not self._waits_for_validation:
+            self._waits_for_validation = self._on_any_rank(not self.steps.validation_can_be_repeated())
+        return not self._waits_for_validation
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return bool(self._ranks.total([flag])[0])
+
+    def _requeue(self, signum: int, *, at_once: bool) -> None:
+        if at_once or self._on_any_rank(not self.steps.are_possible):
             self.requeue_signal = 0
-            connector._det_requeue(requeue)
-        if terminate:
-            connector.received_sigterm = self.stopped_all_ranks = True
-            raise self._exception
+            self._connector._det_requeue(signum)
+            return
+        self._agreed_at, self._requeue_due = time.monotonic(), signum
+        with self.steps.around_stopping_hooks():
+            save_for_requeue(self._trainer)
+        self._begin_steps()
+
+    def _end(self, ending: BaseException) -> None:
+        self._agreed_at, self._ending, self.stopped_all_ranks = time.monotonic(), ending, True
+        self._connector.received_sigterm |= isinstance(ending, self._exception)
+        if self._on_any_rank(not self.steps.are_possible):
+            raise ending
+        with self.steps.around_stopping_hooks():
+            self._ending = announce_early(self._trainer, ending, self._until_teardown)
+        self._begin_steps()
+
+    def _begin_steps(self) -> None:
+        self._is_proving = True
+        self.steps.withhold_outputs()
+        if self._on_any_rank(not self.steps.are_needed() or self._signalled_again):
+            self._finish_steps()
+            return
+        time.sleep(max((self._agreed_at or 0) + _ECHO_SECONDS - time.monotonic(), 0))
+        if self._ending:  # hooks must find all as in a run that goes on
+            self._until_teardown.callback(setattr, self._connector, "received_sigterm", self._trainer.received_sigterm)
+            self._connector.received_sigterm = self.stopped_all_ranks = False
+        self.steps.begin(self._ending or self._request_requeue)
+        if self._signalled_again:
+            self.steps.hurry()
+
+    def _finish_steps(self) -> None:
+        self.steps.stop_clock()
+        self.steps.store()
+        self._ranks.exchange(None)  # the first rank to exit, or to requeue, may have the others killed
+        self._request_requeue()
+        self._is_proving = False
+        if self._ending:
+            self.stopped_all_ranks = True
+            raise self._ending
+        self.steps.close()
+        self._agreed_at, self._signalled_again, self.requeue_signal = None, False, 0
+
+    def _abandon_steps(self, error: BaseException) -> BaseException:
+        """The checkpoint is safe, so the stop ends as it would have without them. Returns what to raise."""
+        self.steps.stop_clock()
+        self._is_proving = False
+        if isinstance(error, DivergenceError):
+            return error
+        if error is not self._ending:
+            self._messages.warn(
+                f"the steps after the stop ended early on {error!r}. The checkpoint is not affected.", any_rank=True
+            )
+        self._request_requeue()
+        return self._ending or self._exception()  # a requeue is followed by SIGTERM
+
+    def _request_requeue(self) -> None:
+        signum, self._requeue_due = self._requeue_due, 0
+        if signum:
+            self._connector._det_requeue(signum)
+
+    def close(self) -> None:
+        self.steps.close()
+        self._until_teardown.close()
+        self.saves_after_error.close()
+        self._release_ctrl_c()

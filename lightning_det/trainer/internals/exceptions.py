@@ -1,0 +1,99 @@
+"""Lightning's `on_exception` round, in which the checkpoint of a stop or of an error is saved."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_det.core.messages import Messages
+from lightning_det.ranks.roll_call import all_arrive
+from lightning_det.trainer.internals.patches import do_nothing, shadowed
+from lightning_det.trainer.listeners import callbacks_of, datamodule_of
+from lightning_det.trainer.namespaces import in_namespace_of, is_a
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_SECONDS_FOR_OTHER_RANKS = 5
+
+
+def is_spawned(trainer: "Trainer") -> bool:
+    """Lightning then handles exceptions in the parent process alone."""
+    return is_a(trainer.strategy.launcher, "strategies.launchers._MultiProcessingLauncher")
+
+
+def announce_early(trainer: "Trainer", ending: BaseException, until_teardown: ExitStack) -> BaseException:
+    """Does now what Lightning does once `ending` has left the loops, and not again then. A hook may choose the exit."""
+    if is_spawned(trainer):
+        return ending
+    status = trainer.state.status
+    try:
+        raise ending
+    except BaseException:  # hooks may look at `sys.exc_info()`
+        try:
+            with torch.enable_grad():
+                in_namespace_of(trainer, "trainer.call._interrupt")(trainer, ending)
+        except SystemExit as chosen:
+            return chosen
+        return ending
+    finally:
+        trainer.state.status = status
+        for listener in (*callbacks_of(trainer), datamodule_of(trainer), trainer.strategy):
+            if listener is not None:
+                until_teardown.enter_context(shadowed(listener, on_exception=do_nothing))
+        for logger in trainer.loggers:
+            until_teardown.enter_context(shadowed(logger, finalize=do_nothing))
+
+
+def saves_have_succeeded(trainer: "Trainer") -> bool:
+    """Waits for those that `AsyncCheckpointIO` still has. Lightning reports a failure at its teardown."""
+    plugin: Any = trainer.strategy.checkpoint_io
+    while is_a(plugin, "plugins.io.wrapper._WrappingCheckpointIO"):
+        if is_a(plugin, "plugins.io.AsyncCheckpointIO") and plugin._executor:
+            try:
+                plugin._executor.submit(do_nothing).result()
+            except RuntimeError:  # an earlier teardown has shut it down
+                return False
+            if plugin._error:
+                return False
+        plugin = plugin.checkpoint_io
+    return True
+
+
+class SavesAfterError:
+    """A save is a collective, and the ranks that did not fail are waiting in another."""
+
+    def __init__(
+        self, trainer: "Trainer", name: str, is_whole_on_rank_0: Callable[[], bool], messages: Messages
+    ) -> None:
+        self._trainer, self._name, self._messages = trainer, name, messages
+        self._is_whole_on_rank_0 = is_whole_on_rank_0
+        self._is_alone: bool | None = None
+        self._until_teardown = ExitStack()
+
+    def allows_save(self) -> bool:
+        trainer = self._trainer
+        if self._is_alone is None:
+            size = trainer.world_size
+            self._is_alone = size > 1 and not all_arrive(self._name, size, _SECONDS_FOR_OTHER_RANKS)
+            if self._is_alone:
+                self._until_teardown.enter_context(_without_other_ranks(trainer.strategy))
+                self._messages.warn(
+                    f"rank {trainer.global_rank} stops without waiting for the others, after {sys.exc_info()[1]!r}.",
+                    any_rank=True,
+                )
+        return not self._is_alone or (trainer.is_global_zero and self._is_whole_on_rank_0())
+
+    def close(self) -> None:
+        self._until_teardown.close()
+
+
+@contextmanager
+def _without_other_ranks(strategy: Any) -> Iterator[None]:
+    def own(value: Any, *_: Any, **__: Any) -> Any:
+        return value
+
+    with shadowed(strategy, barrier=do_nothing, broadcast=own, reduce_boolean_decision=own):
+        yield

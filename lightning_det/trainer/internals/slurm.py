@@ -1,0 +1,42 @@
+"""Lightning's SLURM requeue, in its two halves, and for strategies that Lightning does not give it to."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.trainer.internals.patches import shadowed
+from lightning_det.trainer.namespaces import in_namespace_of
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+def save_for_requeue(trainer: "Trainer") -> None:
+    """The first half of Lightning's handler. With outputs withheld, the handler itself then does only the second."""
+    for logger in trainer.loggers:
+        logger.finalize("finished")
+    trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+
+
+@contextmanager
+def slurm_in_view(trainer: "Trainer") -> Iterator[None]:
+    """Lightning requeues only where SLURM is the cluster environment, and Horovod needs that place for its ranks."""
+    connector, slurm = trainer._accelerator_connector, in_namespace_of(trainer, "plugins.environments.SLURMEnvironment")
+    if not (getattr(connector.cluster_environment, "hides_scheduler", False) and slurm.detect()):
+        yield
+        return
+    environment: Any = connector._cluster_environment_flag
+    if not isinstance(environment, slurm):
+        environment = object.__new__(slurm)  # its constructor checks task counts that Horovod does not use
+        environment.auto_requeue, environment.requeue_signal = True, signal.SIGUSR1
+    # horovodrun survives the signal only by ignoring it, and Lightning takes the inherited SIG_IGN for a handler.
+    with (
+        shadowed(connector, cluster_environment=environment),
+        shadowed(trainer._signal_connector, _has_already_handler=_is_handled),
+    ):
+        yield
+
+
+def _is_handled(number: int) -> bool:
+    return callable(signal.getsignal(number))
