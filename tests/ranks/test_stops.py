@@ -2,45 +2,120 @@
 
 import os
 import signal
+import time
 from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader
 
-from tests.core.test_agreement import ddp
+from lightning_det.ranks.distributed import DistributedRanks
+from lightning_det.ranks.poll import Poll
+from lightning_det.ranks.roll_call import all_arrive
+from tests.strategies.configurations import recipe, with_strategy
+from tests.support.data import BATCH, Rows
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
-from tests.support.runs import assert_same_ending, train
-from tests.trainer.test_stops import Interrupts
+from tests.trainer.test_after_stop import At, ctrl_c, resume, saved_step, stop, terminate
+
+DDP = replace(with_strategy(recipe(), "det_ddp"), save=None)
 
 
-def interrupt_one_rank(root, rank, act):
-    own = act if int(os.environ["LOCAL_RANK"]) == rank else None
-    callbacks = [Interrupts("on_after_backward", own), pl.callbacks.OnExceptionCheckpoint(root)]
-    chosen = replace(ddp(enable_checkpointing=True), callbacks=lambda: callbacks[: 1 + (act is terminate)], save=None)
-    try:
-        train(root, chosen, "interrupted")
-    except (Exception, SystemExit) as error:
-        return type(error).__name__
+def on_rank(rank, act):
+    return act if int(os.environ["LOCAL_RANK"]) == rank else None
 
 
-def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
+class SignalsAgain(pl.Callback):
+    has_stopped = False
+
+    def on_exception(self, *arguments):
+        self.has_stopped = True
+
+    def on_before_backward(self, trainer, *arguments):
+        if self.has_stopped and trainer.global_rank == 1:
+            terminate()
 
 
-def resumes_after_sigterm(root):
-    resumed = train(root, ddp(), "resumed", root / "on_exception.ckpt")
-    assert_same_ending(train(root, ddp()), resumed)
-    return resumed.report.status
+def stops_and_resumes(root, rank, send, *callbacks):
+    run = stop(root, At(2, on_rank(rank, send)), *callbacks, recipe=DDP)
+    return run.trainer.global_step - saved_step(root), run.ending.code, resume(root, DDP)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_sigterm_on_one_rank_stops_all_between_steps(tmp_path, rank):
-    assert on_ranks(interrupt_one_rank, tmp_path, rank, terminate) == ["SIGTERMException"] * 3
-    assert on_ranks(resumes_after_sigterm, tmp_path) == ["restored"] * 3
+@pytest.mark.parametrize(("rank", "send", "code"), [(0, terminate, None), (2, ctrl_c, 1)], ids=["SIGTERM", "Ctrl-C"])
+def test_a_signal_on_one_rank_stops_all_between_steps(tmp_path, rank, send, code):
+    assert on_ranks(stops_and_resumes, tmp_path, rank, send) == [(2, code, ("verified", 2))] * 3
 
 
-def test_an_exception_on_one_rank_hangs_nobody(tmp_path):
-    ended = on_ranks(interrupt_one_rank, tmp_path, 1, partial(divmod, 1, 0))
-    assert ended[1] == "ZeroDivisionError"
-    assert all(ended)
+def test_a_second_signal_on_one_rank_ends_the_steps_on_all(tmp_path):
+    outcomes = on_ranks(stops_and_resumes, tmp_path, 2, terminate, SignalsAgain())
+    assert outcomes == [(1, None, ("verified", 1))] * 3
+
+
+def uneven_validation():
+    return DataLoader(Rows(BATCH * (1 + 10 * int(os.environ["LOCAL_RANK"]))), BATCH)
+
+
+class Counts(pl.Callback):
+    batches = 0
+
+    def on_validation_batch_end(self, trainer, *arguments):
+        self.batches += not trainer.sanity_checking
+        if self.batches == 3 and trainer.global_rank == 2:
+            terminate()
+
+    def on_exception(self, *arguments):
+        self.before_save = self.batches
+
+
+def stops_in_uneven_validation(root):
+    options = {"use_distributed_sampler": False, "limit_train_batches": 2, "max_epochs": 2}
+    chosen = replace(DDP, val=uneven_validation, trainer=DDP.trainer | options)
+    stop(root, counts := Counts(), recipe=chosen)
+    return counts.before_save, resume(root, chosen)
+
+
+def test_ranks_with_unequal_validations_stop_in_them(tmp_path):
+    assert on_ranks(stops_in_uneven_validation, tmp_path) == [(count, ("verified", 2)) for count in (1, 3, 3)]
+
+
+def fails(root, ranks):
+    fault = At(5, partial(divmod, 1, 0) if int(os.environ["LOCAL_RANK"]) in ranks else None)
+    return type(stop(root, fault, recipe=DDP, ends=Exception).ending).__name__
+
+
+@pytest.mark.parametrize("failing", [[1], [0, 1, 2]], ids=["one", "all"])
+def test_an_exception_hangs_nobody_and_is_saved(tmp_path, failing):
+    ended = on_ranks(fails, tmp_path, failing)
+    assert [rank for rank, name in enumerate(ended) if name == "ZeroDivisionError"] == failing
+    assert saved_step(tmp_path) == 5
+
+
+def answers_to_roll_calls():
+    dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
+    together = all_arrive("together", 2, 200)
+    early = rank == 0 and all_arrive("apart", 2, 0.05)
+    dist.barrier()
+    late = rank == 1 and all_arrive("apart", 2, 200)
+    dist.barrier()
+    return together, early or late
+
+
+def test_a_latecomer_does_not_count_a_rank_that_gave_up():
+    assert on_ranks(answers_to_roll_calls, ranks=2) == [(True, False)] * 2
+
+
+def steps_until_asked():
+    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+    poll, counts = Poll(DistributedRanks("cpu"), in_every_step=False), []
+    for seconds in (1, 0, 0, 0):
+        time.sleep(seconds)
+        counts.append(next(count for count in range(1, 99) if poll.count_step()))
+        assert poll.answers(0, 12 * dist.get_rank(), 10) == [0, 12, 10]
+    return counts
+
+
+def test_slow_steps_are_asked_about_signals_more_often():
+    first, second = on_ranks(steps_until_asked, ranks=2)
+    assert first == second
+    assert first[1] == 1 < first[3] <= 32

@@ -2,17 +2,19 @@
 
 import importlib.util
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.strategies import job
+from tests.strategies import job, stopped_job, test_stopped_jobs
 from tests.strategies.test_launchers import assert_resumed, outcomes
 from tests.support.namespace import pl
-from tests.support.processes import REPOSITORY, finish, on_ranks, python, start
+from tests.support.processes import REPOSITORY, finish, kill_tree, on_ranks, python, start
 from tests.support.scripts import assert_survives_a_kill
+from tests.support.signals import signal_trees, slurm_variables, wait_until
 from tests.test_examples import DIGITS
 
 pytestmark = pytest.mark.horovod
@@ -45,6 +47,26 @@ def test_kill_and_resume(tmp_path):
     on_ranks(job.main, ddp := tmp_path / "ddp", "det_ddp", 3, 1, "whole")
     for ours, theirs in zip(outcomes(tmp_path, "whole"), outcomes(ddp, "whole"), strict=True):
         torch.testing.assert_close(torch.tensor(ours[0][-5]), torch.tensor(theirs[0][-5]), atol=1e-3, rtol=0)
+
+
+def test_slurms_requeue(tmp_path):
+    command, variables = (stopped_job.__file__, tmp_path, "det_horovod", 1), slurm_variables(tmp_path)
+    horovodrun(*command, "whole")
+    process = start("sh", "-c", "trap '' USR1; exec \"$@\"", "-", *launched(), *command, "stop", **variables)
+    try:
+        test_stopped_jobs.wait_for_ranks(tmp_path, process, 3)
+        signal_trees(signal.SIGUSR1, process.pid)
+        wait_until(lambda: (tmp_path / "scontrol.called").exists() or process.poll() is not None)
+    finally:
+        kill_tree(process.pid)
+    assert (output := process.communicate()[0]) and (tmp_path / "scontrol.called").exists(), output
+    finish(start(*launched(), *command, "resume", **variables))
+    test_stopped_jobs.assert_proven(tmp_path, test_stopped_jobs.outcomes(tmp_path, "whole"))
+
+
+def test_an_error_on_one_rank_ends_the_job_and_is_shown(tmp_path):
+    output = horovodrun(stopped_job.__file__, tmp_path, "det_horovod", 1, "fail", succeeds=False)
+    assert "ValueError: the real error" in output
 
 
 def test_loop_configurations(tmp_path):
