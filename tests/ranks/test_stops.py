@@ -1,7 +1,6 @@
 """A signal or an exception on one rank ends all ranks."""
 
 import os
-import signal
 import time
 from dataclasses import replace
 from functools import partial
@@ -53,7 +52,8 @@ def test_a_second_signal_on_one_rank_ends_the_steps_on_all(tmp_path):
 
 
 def uneven_validation():
-    return DataLoader(Rows(BATCH * (1 + 10 * int(os.environ["LOCAL_RANK"]))), BATCH)
+    rank = int(os.environ["LOCAL_RANK"])
+    return [DataLoader(Rows(BATCH * batches), BATCH) for batches in (1 + 3 * rank, 3 - rank)]
 
 
 class Counts(pl.Callback):

@@ -27,8 +27,8 @@ class Leaves(pl.Callback):
             self.wait_for_signal(trainer)
         if trainer.global_step == STOPPED_AT and self.action == "fail" and trainer.global_rank == 1:
             raise ValueError("the real error")
-        if self.action == "stop" and (self.root / "requeued").exists():
-            wait_until(lambda: trainer.received_sigterm)  # as a longer job would still be running
+        if self.action == "stop" and trainer.global_step + 1 == trainer.estimated_stepping_batches:
+            wait_until(lambda: trainer.received_sigterm)  # a longer job would still be running
 
     def wait_for_signal(self, trainer):
         reading, writing = os.pipe2(os.O_NONBLOCK)

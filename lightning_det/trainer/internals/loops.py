@@ -265,7 +265,7 @@ class ValidationLoop(_FitMixin):
             if resumed and not self.skip:
                 return self._det_finish(resumed)
             if is_scheduled and self.skip and not resumed:
-                fit.preemption.after_validation_batches()
+                fit.preemption.after_validation_loaders()
             return super().run()
 
     def _det_finish(self, resumed: Point) -> None:
@@ -285,9 +285,15 @@ class ValidationLoop(_FitMixin):
         if fit.phases.current is Phase.VALIDATION and not (fit.ranks.size == 1 and self.batch_progress.is_last_batch):
             fit.preemption.after_validation_batch()
 
+    def _store_dataloader_outputs(self) -> None:
+        """It reduces the logged values over the ranks."""
+        if self._det.phases.current is Phase.VALIDATION:
+            self._det.preemption.after_validation_loader()
+        super()._store_dataloader_outputs()
+
     def on_run_end(self) -> Any:
         if self._det.phases.current is Phase.VALIDATION:
-            self._det.preemption.after_validation_batches()
+            self._det.preemption.after_validation_loaders()
         return super().on_run_end()
 
     def _on_evaluation_end(self, *arguments: Any) -> None:

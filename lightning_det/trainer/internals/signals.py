@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,17 @@ if TYPE_CHECKING:
 
 # Launchers pass on a signal that the rank has also got by itself. Within this time, it is the same signal.
 _ECHO_SECONDS = 0.2
+
+
+class _Answers(NamedTuple):
+    """Each is that of any rank that has one."""
+
+    sigterm: int
+    ctrl_c: int
+    requeue_signal: int
+    steps_done: int
+    has_batches: int
+    has_loaders: int
 
 
 class DeferringSignalConnector(Mixin):
@@ -67,7 +78,7 @@ class Preemption:
         self._poll = Poll(ranks, in_every_step=replaces_lightnings and torch.distributed.is_initialized())
         self.requeue_signal = 0
         self._ctrl_c_at: float | None = None
-        self._waits_for_validation = False
+        self._is_validating = self._waits_for_validation = False
         # The stop that is under way.
         self._agreed_at: float | None = None
         self._ending: BaseException | None = None
@@ -135,16 +146,21 @@ class Preemption:
 
     def before_validation(self) -> None:
         self._act()
-        self._waits_for_validation = False
+        self._is_validating, self._waits_for_validation = True, False
         self.steps.note_validation()
 
     def after_validation_batch(self) -> None:
-        self._act(in_validation=True, has_batches=True)
+        self._act(has_batches=True, has_loaders=True)
 
-    def after_validation_batches(self) -> None:
-        """A rank with fewer batches goes on answering until the others are through."""
-        while self._act(in_validation=True):
+    def after_validation_loader(self) -> None:
+        """Ranks may have unequal shares. One that is through goes on answering the others."""
+        while self._act(has_loaders=True).has_batches:
             pass
+
+    def after_validation_loaders(self) -> None:
+        while self._act().has_loaders:
+            pass
+        self._is_validating = False
 
     def after_epoch(self) -> None:
         self._act()
@@ -156,26 +172,24 @@ class Preemption:
         if self._ctrl_c_at is not None:
             raise KeyboardInterrupt
 
-    def _act(self, *, in_validation: bool = False, has_batches: bool = False) -> bool:
-        """Called on all ranks at the same boundary. Tells whether any has validation batches left."""
+    def _act(self, *, has_batches: bool = False, has_loaders: bool = False) -> _Answers:
+        """Called on all ranks at the same boundary. The arguments tell how much of a validation may be left."""
         own = self._trainer.received_sigterm, self._ctrl_c_at is not None, self.requeue_signal
-        *signals, steps_done, validating = self._poll.answers(*own, self.steps.are_done, has_batches)
-        terminate, interrupt, requeue = signals
+        said = _Answers(*self._poll.answers(*own, self.steps.are_done, has_batches, has_loaders))
+        ends, requeue = bool(said.sigterm or said.ctrl_c), said.requeue_signal
         if self._is_proving:
-            if not (steps_done or (not self._ending and (terminate or interrupt))):
-                return bool(validating)
+            if not (said.steps_done or (ends and not self._ending)):
+                return said
             self._finish_steps()
             requeue = 0
-        if not (terminate or interrupt or requeue):
-            return bool(validating)
-        if in_validation and not (validating and self._can_stop_in_validation()):
+        if (ends or requeue) and self._is_validating and not (said.has_batches and self._can_stop_in_validation()):
             self._poll.ask_in_next_step()
-            return bool(validating)
+            return said
         if requeue:
-            self._requeue(requeue, at_once=bool(terminate or interrupt))
-        if terminate or interrupt:
-            self._end(KeyboardInterrupt() if interrupt else self._exception())
-        return bool(validating)
+            self._requeue(requeue, at_once=ends)
+        if ends:
+            self._end(KeyboardInterrupt() if said.ctrl_c else self._exception())
+        return said
 
     def _can_stop_in_validation(self) -> bool:
         if not self._waits_for_validation:
