@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.core.ledger import Ledger
-from lightning_det.ledger.recorder import Recorder, Sample
+from lightning_det.ledger.recorder import Recorder
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.modes import Modes
 from lightning_det.trainer.alarm import Alarm
@@ -41,7 +41,6 @@ class StepsAfterStop:
         self._saved_paths: set[str] = set()
         self._checkpoint_lacks_steps = self._stopping_hooks_did_harm = False
         self._generators_at_stop: dict[str, Any] | None = None
-        self._before_validation: Sample | None = None
         self._step_began = self._shortest_step = 0.0
         self._steps_left = 0
         self._alarm: Alarm | None = None
@@ -54,13 +53,6 @@ class StepsAfterStop:
         took = time.monotonic() - self._step_began
         self._shortest_step = min(took, self._shortest_step or took)
         self._steps_left -= 1
-
-    def note_validation(self) -> None:
-        self._before_validation = self._recorder.state()
-
-    def validation_can_be_repeated(self) -> bool:
-        """Not once a hook has changed the weights for it, as those that average them do."""
-        return bool(self._before_validation and self._before_validation.digests() == self._recorder.state().digests())
 
     @contextmanager
     def saving(self, path: Any, *, weights_only: bool) -> Iterator[None]:

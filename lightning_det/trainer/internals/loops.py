@@ -16,6 +16,7 @@ from lightning_det.trainer.internals.hooks import CountingProfiler
 from lightning_det.trainer.internals.loading import TRAIN, VAL
 from lightning_det.trainer.internals.logged import validation_metrics
 from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.rewinding import ValidationStart
 from lightning_det.trainer.internals.signals import DeferringSignalConnector
 from lightning_det.trainer.listeners import named_callbacks
 
@@ -327,7 +328,11 @@ class Trainer(_FitMixin):
         if fit.host.is_cut_off and not fit.verdict.raised and not fit.preemption.saves_after_error.allows_save():
             return
         noted = fit.preemption.steps.saving(filepath, weights_only=bool(weights_only))
-        with noted, fit.around_save(weights_only=bool(weights_only)) as allowed:
+        with (
+            noted,
+            fit.preemption.validation.own_buffers(),
+            fit.around_save(weights_only=bool(weights_only)) as allowed,
+        ):
             if allowed:
                 super().save_checkpoint(filepath, weights_only, *arguments, **options)
 
@@ -368,6 +373,7 @@ def follow_loops(fit: Fit) -> None:
     preemption.steps = StepsAfterStop(
         trainer, preemption.steps_after_stop, fit.position, run.ledger, run.recorder, fit.generators, fit.modes
     )
+    preemption.validation = ValidationStart(trainer, run.recorder)
     preemption.saves_after_error = SavesAfterError(
         trainer, run.saving.writer, lambda: "optimizer" in fit.host.saved_once(), fit.messages
     )

@@ -16,6 +16,7 @@ from lightning_det.ranks.poll import Poll
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.exceptions import SavesAfterError, announce_early, is_spawned
 from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.rewinding import ValidationStart
 from lightning_det.trainer.internals.slurm import save_for_requeue, slurm_in_view
 from lightning_det.trainer.namespaces import in_namespace_of
 
@@ -66,6 +67,7 @@ class Preemption:
     """A stop goes: agree at a boundary, save, train the steps after the stop, and only then requeue or raise."""
 
     steps: StepsAfterStop
+    validation: ValidationStart
     saves_after_error: SavesAfterError
 
     def __init__(self, trainer: "Trainer", ranks: Ranks, steps_after_stop: int, messages: Messages) -> None:
@@ -78,7 +80,7 @@ class Preemption:
         self._poll = Poll(ranks, in_every_step=replaces_lightnings and torch.distributed.is_initialized())
         self.requeue_signal = 0
         self._ctrl_c_at: float | None = None
-        self._is_validating = self._waits_for_validation = False
+        self._waits_for_validation = False
         # The stop that is under way.
         self._agreed_at: float | None = None
         self._ending: BaseException | None = None
@@ -146,8 +148,8 @@ class Preemption:
 
     def before_validation(self) -> None:
         self._act()
-        self._is_validating, self._waits_for_validation = True, False
-        self.steps.note_validation()
+        self._waits_for_validation = False
+        self.validation.note()
 
     def after_validation_batch(self) -> None:
         self._act(has_batches=True, has_loaders=True)
@@ -160,7 +162,7 @@ class Preemption:
     def after_validation_loaders(self) -> None:
         while self._act().has_loaders:
             pass
-        self._is_validating = False
+        self.validation.forget()
 
     def after_epoch(self) -> None:
         self._act()
@@ -182,7 +184,7 @@ class Preemption:
                 return said
             self._finish_steps()
             requeue = 0
-        if (ends or requeue) and self._is_validating and not (said.has_batches and self._can_stop_in_validation()):
+        if (ends or requeue) and self.validation.is_noted and not (said.has_batches and self._can_stop_in_validation()):
             self._poll.ask_in_next_step()
             return said
         if requeue:
@@ -193,7 +195,7 @@ class Preemption:
 
     def _can_stop_in_validation(self) -> bool:
         if not self._waits_for_validation:
-            self._waits_for_validation = self._on_any_rank(not self.steps.validation_can_be_repeated())
+            self._waits_for_validation = self._on_any_rank(not self.validation.can_be_saved())
         return not self._waits_for_validation
 
     def _on_any_rank(self, flag: bool) -> bool:
