@@ -84,7 +84,7 @@ def fails(root, ranks):
     return type(stop(root, fault, recipe=DDP, ends=Exception).ending).__name__
 
 
-@pytest.mark.parametrize("failing", [[1], [0, 1, 2]], ids=["one", "all"])
+@pytest.mark.parametrize("failing", [[1], pytest.param([0, 1, 2], marks=pytest.mark.slow)], ids=["one", "all"])
 def test_an_exception_hangs_nobody_and_is_saved(tmp_path, failing):
     ended = on_ranks(fails, tmp_path, failing)
     assert [rank for rank, name in enumerate(ended) if name == "ZeroDivisionError"] == failing

@@ -10,6 +10,8 @@ from tests.strategies import stopped_job
 from tests.support.processes import finish, free_port, kill_tree, on_ranks, python, start
 from tests.support.signals import has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def outcomes(root, action):
     return [json.loads(path.read_text()) for path in sorted(root.glob(f"{action}*.json"))]
@@ -31,7 +33,7 @@ def whole(tmp_path_factory):
     return outcomes(root, "whole")
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("lightning", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("launcher", ["torchrun", "lightning"])
 def test_sigterm_to_the_launcher(tmp_path, whole, launcher):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     prefix = [*torchrun, "--nproc-per-node=2"] if launcher == "torchrun" else []
@@ -49,6 +51,5 @@ def test_sigterm_to_the_launcher(tmp_path, whole, launcher):
     assert_proven(tmp_path, whole)
 
 
-@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_job_and_is_shown(tmp_path):
     assert "ValueError: the real error" in python(stopped_job.__file__, tmp_path, "det_ddp", 3, "fail", succeeds=False)

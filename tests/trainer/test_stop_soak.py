@@ -74,7 +74,7 @@ def stop(root, ranks, source, number, chance):
     return ended, root / saved
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_stop_is_proven(tmp_path, ranks):
     chance, source, statuses = random.Random(ranks), None, Counter()
     for folder in (root := tmp_path / "stopped", tmp_path / "whole"):

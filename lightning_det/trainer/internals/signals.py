@@ -199,7 +199,7 @@ class Preemption:
         return not self._waits_for_validation
 
     def _on_any_rank(self, flag: bool) -> bool:
-        return bool(self._ranks.total([flag])[0])
+        return bool(self._ranks.total([int(flag)])[0])
 
     def _requeue(self, signum: int, *, at_once: bool) -> None:
         if at_once or self._on_any_rank(not self.steps.are_possible):
