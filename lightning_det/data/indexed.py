@@ -25,7 +25,7 @@ _READS_THE_MODEL = "the data reads the model, so its batches cannot be compared 
 
 
 class IndexedLoader(ResumableLoader):
-    """A cursor's record has the pass's private `keys`, its `length`, and its first batch in this process.
+    """A cursor's record has the pass's private `keys`, its `size`, and its first batch in this process.
 
     That is the batch of `number`, with its `indices` and its `digest`.
     """
@@ -129,7 +129,7 @@ class IndexedLoader(ResumableLoader):
             batches.skip(number - record.get("number", 0) - 1)
             drawn = batches.take_next(number)
         else:
-            record |= {"number": number, "indices": _packed(drawn), "length": record.get("length", len(self._samplers))}
+            record |= {"number": number, "indices": _packed(drawn), "size": record.get("size") or self.size()}
             record.pop("digest", None)
         while drawn:
             for indices in drawn:
@@ -140,19 +140,14 @@ class IndexedLoader(ResumableLoader):
     def _continues_by_itself(self, cursor: Cursor, drawn: list[Any]) -> bool:
         """As a sampler does that starts from the consumed samples in the checkpoint. Torch's own never do."""
         record = cursor.record
-        return self._has_only_the_rest(cursor) or not (self._samplers.are_torchs or _begins_alike(record, drawn))
-
-    def _has_only_the_rest(self, cursor: Cursor) -> bool:
-        return (
-            cursor.offset > 0 and len(self._samplers) + cursor.offset == cursor.record.get("length", 0) > cursor.offset
-        )
+        return self.has_only_the_rest(cursor) or not (self._samplers.are_torchs or _begins_alike(record, drawn))
 
     def confirm(self, *, thorough: bool) -> Confirmation:
         cursor, self._resumed = self._resumed, None
         record = cursor.record if cursor else None
         if not (thorough and cursor and record and record.get("indices") and "digest" in record):
             return Confirmation()
-        if self._has_only_the_rest(cursor):
+        if self.has_only_the_rest(cursor) and not self._is_cut_short(cursor):
             return Confirmation()
         in_order = self._has_its_order(cursor) if self._samplers.can_be_tried and cursor.drift is not None else None
         if in_order is not False and self._gives_its_first_batch(cursor):
@@ -160,18 +155,25 @@ class IndexedLoader(ResumableLoader):
         reads_model = any(value is self.surroundings.model for _, value, _ in walk(self._roots()))
         return Confirmation(None, (self.name,), _READS_THE_MODEL if reads_model else None)
 
+    def _is_cut_short(self, cursor: Cursor) -> bool:
+        """Whether it lacks the end of the pass, and not the start."""
+        with self._samplers.on_trial():
+            batches = self._samplers.batches(self._keys(cursor), find_generators(self._roots()))
+            begins_alike = self._samplers.can_be_tried and _begins_alike(cursor.record, batches.take(1))
+        return begins_alike and self._gives_its_first_batch(cursor)
+
     def _has_its_order(self, cursor: Cursor) -> bool | None:
         """None for a sampler that seems to have gone to its position by itself."""
         samplers, record = self._samplers, cursor.record
         with samplers.on_trial():
             samplers.restore(cursor.drift)
             batches = samplers.batches(self._keys(cursor), find_generators(self._roots()))
-            drawn, left = batches.take(1), record["length"] - cursor.offset
+            drawn, left = batches.take(1), record["size"][0] - cursor.offset
             if _begins_alike(record, drawn):
-                return len(samplers) in (record["length"], record["length"] - record["number"])
-            if samplers.are_torchs or not record["length"]:
+                return len(samplers) in (record["size"][0], record["size"][0] - record["number"])
+            if samplers.are_torchs or not record["size"][0]:
                 return False
-            return None if len(drawn) + batches.skip(record["length"]) in (left, left or record["length"]) else False
+            return None if len(drawn) + batches.skip(record["size"][0]) in (left, left or record["size"][0]) else False
 
     def _gives_its_first_batch(self, cursor: Cursor) -> bool:
         keys, record = self._keys(cursor), cursor.record

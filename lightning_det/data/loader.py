@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.keying import Seeds
 from lightning_det.objects.generator_keys import GeneratorKeys
@@ -63,6 +65,19 @@ class ResumableLoader:
     def confirm(self, *, thorough: bool) -> Confirmation:
         """Goes to the position. With `thorough`, it loads a batch even where only the comparison needs one."""
         raise NotImplementedError
+
+    def size(self) -> list[Any]:
+        """For a pass's record: the number of batches, or 0 where that is unknown, and their size."""
+        try:
+            length = len(self.loader)
+        except (TypeError, NotImplementedError):
+            length = 0
+        return [length, vars(self.loader).get("batch_size") if isinstance(self.loader, DataLoader) else None]
+
+    def has_only_the_rest(self, cursor: Cursor) -> bool:
+        """A loader that restores its own position may report just what is left of the pass as its length."""
+        length, batch_size = self.size()
+        return length > 0 < cursor.offset and [length + cursor.offset, batch_size] == (cursor.record or {}).get("size")
 
     def cursor_after(self, epoch: int, batches: int) -> Cursor:
         return Cursor(epoch, 0, batches)

@@ -93,6 +93,10 @@ class LoaderGroup:
         for number, loader in enumerate(self.loaders):
             loader.resume_at(Cursor(*position["cursors"][number]) if fits else loader.cursor_after(epoch, self.pulled))
 
+    def has_only_the_rest(self, position: dict[str, Any]) -> bool:
+        cursors = zip(self.loaders, position.get("cursors", ()), strict=False)
+        return any(loader.has_only_the_rest(Cursor(*cursor)) for loader, cursor in cursors)
+
     def confirm(self, *, thorough: bool) -> Confirmation:
         found = [loader.confirm(thorough=thorough) for loader in self.loaders]
         differing = [each for each in found if each.differing]

@@ -12,7 +12,6 @@ from lightning_det.objects.baseline import ABSENT, Baseline, Place, Table, holde
 from lightning_det.objects.changes import Changes
 from lightning_det.state.hook_code import reset_by_hooks
 
-_NOT_THE_USERS = ("_current_fx_name", "_metric_attributes", "should_stop")
 _HOST = "trainer"
 
 
@@ -22,12 +21,14 @@ class Attributes:
         listeners: Callable[[], dict[str, Any]],
         data: Callable[[], dict[str, Any]],
         host: object,
+        not_the_users: tuple[str, ...],
         tensors: Tensors,
         device: torch.device,
         warn: Callable[[str], None],
     ) -> None:
         """`listeners` have the hooks, and `data` has the "loaders". Of `host`, only public attributes count."""
         self._listeners, self._data, self._host = listeners, data, host
+        self._not_the_users = not_the_users
         self._tensors, self._device, self._warn = tensors, device, warn
         self._seen_changing: dict[Place, None] = {}
         self._watched: Baseline | None = None
@@ -83,7 +84,7 @@ class Attributes:
     def _is_setting(self, watched: Baseline, place: Place) -> bool:
         (holder, name), value = place, watched.now(place)
         is_muted_hook = str(name).startswith("on_") and None in (value, watched.earlier(place))
-        if name in _NOT_THE_USERS or is_muted_hook or (holder == _HOST and name.startswith("_")):
+        if name in self._not_the_users or is_muted_hook or (holder == _HOST and name.startswith("_")):
             return False
         if value is not watched.earlier(place) or id(watched.tables[holder]) in self._data_tables:
             return True

@@ -35,6 +35,7 @@ from lightning_det.trainer.internals.ddp import DDPState, fix_order_of_sums, sta
 from lightning_det.trainer.internals.hooks import Hooks
 from lightning_det.trainer.internals.loading import SEED_VARIABLE, Loading
 from lightning_det.trainer.internals.logged import LoggedValues, ValidationLogging
+from lightning_det.trainer.internals.names import MODULE_BOOKKEEPING
 from lightning_det.trainer.internals.patches import Patches
 from lightning_det.trainer.internals.position import Position, ValidationCounts, validates_by_time
 from lightning_det.trainer.internals.signals import Preemption
@@ -118,10 +119,12 @@ class Fit:
             partial(users_listeners, trainer),
             lambda: {"datamodule": datamodule_of(trainer), "loaders": self.loading.users_loaders()},
             trainer,
+            (*MODULE_BOOKKEEPING, "should_stop"),
             self.tensors,
             trainer.strategy.root_device,
             self.messages.warn,
         )
+        self._ddp = DDPState(trainer)
         self.logged = LoggedValues(trainer, phases)
         self.validation_logging = ValidationLogging(trainer)
         self.transfer = BatchTransfer(trainer, phases, self.generators)
@@ -140,7 +143,7 @@ class Fit:
         add("metrics", Metrics(partial(users_objects, trainer)))
         add("logged", self.logged)
         add("validation_logging", self.validation_logging)
-        add("ddp", DDPState(trainer))
+        add("ddp", self._ddp)
         add("generators", self.generators, set_aside=True)
         add("generators_before_batch", self.transfer)
         add("batch_end", self.batch_end)
@@ -153,6 +156,7 @@ class Fit:
         """Called once the model and its optimizers are as training will find them."""
         self._has_model = True
         self.modes.note_start()
+        self._ddp.note_model()
         self.run.note_model()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
@@ -190,6 +194,7 @@ class Fit:
             self.position.switch_off_restart_logic()
 
     def begin(self) -> None:
+        self.attributes.note_start()
         self.run.begin(self._foreign_checkpoint)
 
     def restore(self) -> None:

@@ -74,19 +74,22 @@ def test_resumes_with_options(tmp_path, model, strategy):
 
 
 def resumes_with_unused_parameters(root):
-    chosen = recipe(UsedOnce, save=AT_VALIDATION_END, accumulate_grad_batches=4, val_check_interval=2)
-    assert_resumes(root, with_strategy(chosen, "det_ddp_find_unused_parameters_true"), every=2)
+    chosen = recipe(UsedOnce, save=AT_VALIDATION_END, max_epochs=1, accumulate_grad_batches=3, val_check_interval=2)
+    chosen = with_strategy(chosen, "det_ddp_find_unused_parameters_true", 2)
+    whole = train(root, chosen)
+    resumed = train(root, chosen, "resumed", whole.checkpoints[0])
+    assert (resumed.report.status, resumed.state) == ("verified", whole.state)
 
 
 class UsedOnce(SometimesUnused):
     def training_step(self, batch, batch_idx):
-        return super().training_step(batch * self.extra if batch_idx == 0 else batch, batch_idx)
+        return super().training_step(batch * self.extra if batch_idx == 3 else batch, batch_idx)
 
     loss = Model.loss
 
 
 def test_a_parameter_used_only_before_a_save_in_its_window_is_still_reduced(tmp_path):
-    on_ranks(resumes_with_unused_parameters, tmp_path)
+    on_ranks(resumes_with_unused_parameters, tmp_path, ranks=2)
 
 
 def warnings_with_power_sgd(root):

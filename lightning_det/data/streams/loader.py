@@ -25,6 +25,7 @@ class StreamLoader(ResumableLoader):
         self._latest: Cursor | None = None
         self._ahead: list[Any] = []
         self._is_resuming = self._was_changed = False
+        self._size: list[Any] = []
         self._stored: Cursor | None = None
         self._left: dict[str, Any] | None = None
         # An iterator that goes on from pass to pass is at its position only after all earlier ones.
@@ -74,7 +75,7 @@ class StreamLoader(ResumableLoader):
         held = {} if has_state(stream.source) else stream.carried.iterators()
         before = last and (held or self._is_an_iterator) and self._passed(last)
         reading = Reading(stream, self._keys(self.cursor.turn))
-        self._ahead, self._was_changed = [reading.pull()], False
+        self._ahead, self._was_changed, self._size = [reading.pull()], False, self.size()
         now = stream.carried.iterators() if held else {}
         goes_on = self._is_an_iterator or any(now.get(place) is iterator for place, iterator in held.items())
         self._earlier = [*self._earlier, before] if before and goes_on else []
@@ -89,7 +90,11 @@ class StreamLoader(ResumableLoader):
     def stored(self, cursor: Cursor) -> tuple[Any, ...]:
         if (reading := cursor.record) is None:  # the pass has not begun
             return (cursor.epoch, cursor.turn - 1, 0, None, {"before": self.left_behind(is_over=False)})
-        record = reading.record(cursor.offset) | {"earlier": list(self._earlier), "was_changed": self._was_changed}
+        record = reading.record(cursor.offset) | {
+            "earlier": list(self._earlier),
+            "was_changed": self._was_changed,
+            "size": self._size,
+        }
         return (*cursor[:3], reading.at_start, record)
 
     def left_behind(self, *, is_over: bool = True) -> dict[str, Any]:
@@ -137,7 +142,7 @@ class StreamLoader(ResumableLoader):
     def _arrive(self, cursor: Cursor) -> Arrival:
         arrival = Return(self._stream, cursor).arrive()
         self._ahead, self._earlier = arrival.ahead, list(cursor.record["earlier"])
-        self._latest = cursor._replace(drift=None, record=arrival.reading)
+        self._latest, self._size = cursor._replace(drift=None, record=arrival.reading), cursor.record["size"]
         return arrival
 
     def _return_to_end(self, left: dict[str, Any], *, thorough: bool) -> Confirmation:

@@ -17,6 +17,7 @@ from lightning_det.diagnose.owners import owner_of
 from lightning_det.fingerprint import fingerprint
 from lightning_det.objects.plain import NotPlainError, for_storing, pack, unpack
 from lightning_det.objects.search import attributes_of, walk
+from lightning_det.trainer.internals.names import MODULE_BOOKKEEPING
 from lightning_det.trainer.listeners import datamodule_of, named_callbacks
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 _LARGEST_BYTES = 64 * 2**20
 # What Lightning keeps in a module, and the hooks that are muted during a save.
-_NOT_THE_USERS = ("__", "_current_fx_name", "_metric_attributes", "on_")
+_NOT_THE_USERS = ("__", *MODULE_BOOKKEEPING, "on_")
 
 
 class _Slot(NamedTuple):

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from lightning_det.diagnose.owners import owner_of
+from lightning_det.trainer.internals.names import OUTERMOST_CALL
 
 # Above these, the stack tells how training or the backward pass was started, and nothing about the operator.
-_OUTERMOST = ("_run_stage", "_engine_run_backward")
+_OUTERMOST = (OUTERMOST_CALL, "_engine_run_backward")
 # From torch 2.14 on, `apply` is written in C and leaves no frame.
 _APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 _CUSTOM_OPERATORS_FUNCTION = "GeneratedBackwardFor"

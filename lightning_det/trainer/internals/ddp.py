@@ -54,19 +54,23 @@ def synchronises_batch_norm(strategy: Any) -> bool:
 class DDPState:
     def __init__(self, trainer: "Trainer") -> None:
         self._strategy = trainer.strategy
+        self._reduced: list[torch.Tensor] = []
+
+    def note_model(self) -> None:
+        """Lists the parameters as DDP numbers them, before any hook freezes one."""
+        if isinstance(model := self._strategy.model, DistributedDataParallel) and model.find_unused_parameters:
+            self._reduced = model._build_parameters_for_reducer()[0]
 
     def state_dict(self) -> dict[str, Any] | None:
         model = self._strategy.model
-        if not isinstance(model, DistributedDataParallel):
-            return None
-        # The parameters that this accumulation window has used so far. DDP leaves the others' gradients unreduced.
-        used = model.reducer._get_local_used_map().tolist() if model.find_unused_parameters else []
-        return {"syncs_buffers": model.require_forward_param_sync, "used": "".join(map(str, used))}
+        is_ddp = isinstance(model, DistributedDataParallel)
+        return {"syncs_buffers": model.require_forward_param_sync} if is_ddp else None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Comes after the gradients' restore. DDP reduces only those that this accumulation window has used."""
         model = self._strategy.model
-        if not (state and isinstance(model, DistributedDataParallel)):
-            return
-        model.require_forward_param_sync = state["syncs_buffers"]
-        if model.find_unused_parameters and len(used := model.reducer._get_local_used_map()) == len(state["used"]):
-            used.copy_(torch.tensor(list(map(int, state["used"]))))
+        if state and isinstance(model, DistributedDataParallel):
+            model.require_forward_param_sync = state["syncs_buffers"]
+            for number, parameter in enumerate(self._reduced):
+                if parameter.grad is not None:
+                    model.reducer._autograd_hook(number)

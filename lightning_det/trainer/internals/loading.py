@@ -255,9 +255,9 @@ class Loading:
         self._restore_length(state)
 
     def _restore_length(self, state: dict[str, Any]) -> None:
-        """A loader that restores its own position may report only the rest of the epoch as its length."""
+        """Lightning would end the epoch early."""
         fit_loop, (length, validation_interval) = self._loops[TRAIN], state.get("length", (None, None))
-        if (pulled := state["position"].get("pulled")) and fit_loop.max_batches + pulled == length != float("inf"):
+        if self.groups[TRAIN].has_only_the_rest(state["position"]) and fit_loop.max_batches < length < float("inf"):
             fit_loop.max_batches = fit_loop._combined_loader.limits = self._resumed_length = length
             vars(self.trainer)["val_check_batch"] = validation_interval
 
