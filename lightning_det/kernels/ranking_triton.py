@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_det.kernels.segments import RANKING_BLOCK
 from lightning_det.kernels.launcher import Launcher
+from lightning_det.kernels.segments import RANKING_BLOCK
 
 # A program ranks this many terms or rows, against a block of terms at a time.
 _RANKED = 16

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_det.kernels.segments import PIECE, Segments, accumulator
 from lightning_det.kernels.launcher import Launcher
+from lightning_det.kernels.segments import PIECE, Segments, accumulator
 
 _PIECE = tl.constexpr(PIECE)
 _TABLES = ["offsets", "picks", "weights"]

@@ -10,7 +10,6 @@ from torch.library import Library
 from lightning_det.kernels import (  # noqa: F401 (importing a family enters its operators in the registry)
     average_pooling,
     counting,
-    detours,
     dropout,
     embedding,
     losses,
@@ -22,6 +21,7 @@ from lightning_det.kernels import (  # noqa: F401 (importing a family enters its
     sampling,
     scans,
     scatter,
+    slow_paths,
     sparse,
     vision,
 )
@@ -62,7 +62,7 @@ def _switch(install: Installer, on: bool) -> None:
 def _install_kernels(undo: ExitStack) -> None:
     registry.register(_library("aten", undo))
     vision.register(_library("torchvision", undo))
-    detours.close(undo)
+    slow_paths.avoid(undo)
     # The compiler pads an unaligned matrix product where a timing favours it, and so never in deterministic mode.
     # Padding them all needs no timing, and keeps a product such as GPT-2's 50,257 logits on the fast kernels.
     undo.callback(setattr, inductor, "force_shape_pad", inductor.force_shape_pad)

@@ -22,9 +22,9 @@ def unpool():
 def traces():
     tables = [torch._C._dispatch_dump(name) for name in ("aten::scatter_add_", "aten::dropout", "aten::put_")]
     python_kernels = dict(torch.ops.aten.dropout.default.py_kernels)
-    detours = decompositions._upsample_linear_vec, torch._prims_common.alert_not_deterministic
+    slow_paths = decompositions._upsample_linear_vec, torch._prims_common.alert_not_deterministic
     compiler = torch.compiler.config.cache_key_tag, torch._inductor.config.force_shape_pad
-    return tables, python_kernels, *detours, *compiler
+    return tables, python_kernels, *slow_paths, *compiler
 
 
 def test_the_context_undoes_everything_also_when_nested():

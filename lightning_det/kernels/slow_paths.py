@@ -13,7 +13,7 @@ from torch._decomp import decompositions
 _REPLACED = ("median CUDA", "_histc_cuda", "max_unpooling")
 
 
-def close(undo: ExitStack) -> None:
+def avoid(undo: ExitStack) -> None:
     """Until ``undo`` is closed."""
     for name, operator in (("_upsample_linear_vec", _resize), ("_replication_pad", _replicate)):
         if (decomposition := getattr(decompositions, name, None)) is not None:
