@@ -8,11 +8,12 @@ from functools import partial
 
 import torch
 
-from benchmarks import fingerprint, kernels, long_runs, steps, summation
+from benchmarks import fingerprint, kernels, long_runs, metrics, steps, summation
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
     "cpu-fingerprint": fingerprint.on_host,
+    "cpu-metrics": partial(metrics.measure, "cpu"),
     "ledger": long_runs.ledger,
     "long-epoch": long_runs.long_epoch,
     "ddp": summation.on_three_ranks,
@@ -21,6 +22,7 @@ ON_GPU = {
     "gpu-steps": steps.on_gpu,
     "gpu-compiled": steps.compiled,
     "gpu-fingerprint": fingerprint.on_gpu,
+    "gpu-metrics": partial(metrics.measure, "cuda"),
     **{group.__name__: partial(kernels.measure, group) for group in kernels.GROUPS},
 }
 

@@ -1,7 +1,7 @@
 """The deterministic kernels against PyTorch's, on a GPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -10,14 +10,13 @@ from torch.nn import functional as F
 
 from benchmarks import kernels_operators as operators
 from benchmarks.kernels_operators import Workload, indices, values, with_backward
-from benchmarks.timing import OURS, report, seconds_a_call, take_turns
+from benchmarks.timing import OURS, Mode, report, seconds_under, take_turns
 from lightning_det import deterministic_mode
 
 NODES, EDGES = 169_343, 2_315_598
 ROUNDS = 7
 SECONDS_A_SAMPLE = 0.01
 
-Mode = Callable[[], AbstractContextManager[object]]
 MODES: dict[str, Mode] = {
     "nondeterministic": nullcontext,
     OURS: partial(deterministic_mode, portable_dropout=True),
@@ -118,21 +117,14 @@ GROUPS = (
 )
 
 
-def _seconds_under(mode: Mode, workload: Workload, calls: int) -> float:
-    """Changing the mode is not timed, and neither is the first call after it."""
-    with mode():
-        workload()
-        return seconds_a_call(workload, calls, torch.cuda.synchronize)
-
-
 def measure(group: Callable[[], Iterator[tuple[str, Workload]]]) -> None:
     """Times each workload under each mode that does not refuse it."""
     for title, workload in group():
         measures = {}
         for name, mode in MODES.items():
             try:
-                calls = max(1, round(SECONDS_A_SAMPLE / _seconds_under(mode, workload, 1)))
-                measures[name] = partial(_seconds_under, mode, workload, calls)
+                calls = max(1, round(SECONDS_A_SAMPLE / seconds_under(mode, workload, 1, torch.cuda.synchronize)))
+                measures[name] = partial(seconds_under, mode, workload, calls, torch.cuda.synchronize)
             except RuntimeError as error:
                 if name == OURS or "does not have a deterministic" not in str(error):
                     raise

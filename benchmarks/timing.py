@@ -3,10 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 OURS = "lightning_det"
+
+Mode = Callable[[], AbstractContextManager[object]]
 
 
 class Timing(NamedTuple):
@@ -39,6 +42,13 @@ def seconds_a_call(workload: Callable[[], object], calls: int = 1, synchronize: 
         workload()
     synchronize()
     return (time.perf_counter() - start) / calls
+
+
+def seconds_under(mode: Mode, workload: Callable[[], object], calls: int, synchronize: Callable[[], object]) -> float:
+    """Changing the mode is not timed, and neither is the first call after it."""
+    with mode():
+        workload()
+        return seconds_a_call(workload, calls, synchronize)
 
 
 def alternate(

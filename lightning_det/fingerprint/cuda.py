@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_det.fingerprint.forks import keep_garbage_in_parent
 from lightning_det.fingerprint.layout import ORDINARY_TYPES, Layout, readable_layout
 from lightning_det.fingerprint.notices import warn_once
 from lightning_det.fingerprint.table import SUMS_AT, VECTOR_BYTES, Launch, Table, build_table
-from lightning_det.fingerprint.forks import keep_garbage_in_parent
 
 # What a table depends on, besides addresses. Each is mapped over the whole list, which keeps the loop out of Python.
 _PROPERTIES: tuple[Any, ...] = (

@@ -1,6 +1,6 @@
 """The version of this package's own arithmetic. A run keeps the one that it began with."""
 
-LATEST_ARITHMETIC = 1
+LATEST_ARITHMETIC = 2
 
 _in_force = [LATEST_ARITHMETIC]
 

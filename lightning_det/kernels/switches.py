@@ -15,6 +15,7 @@ from lightning_det.kernels import (  # noqa: F401 (importing a family enters its
     losses,
     max_pooling,
     median,
+    metrics,
     padding,
     registry,
     resizing,
@@ -63,6 +64,7 @@ def _install_kernels(undo: ExitStack) -> None:
     registry.register(_library("aten", undo))
     vision.register(_library("torchvision", undo))
     slow_paths.avoid(undo)
+    metrics.avoid_slow_paths(undo)
     # The compiler pads an unaligned matrix product where a timing favours it, and so never in deterministic mode.
     # Padding them all needs no timing, and keeps a product such as GPT-2's 50,257 logits on the fast kernels.
     undo.callback(setattr, inductor, "force_shape_pad", inductor.force_shape_pad)
