@@ -2,25 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
+from contextlib import nullcontext
+from itertools import compress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_det.fingerprint.forks import keep_garbage_in_parent
-from lightning_det.fingerprint.layout import ORDINARY_TYPES, Layout, readable_layout
+from lightning_det.fingerprint.layout import ORDINARY_TYPES, Layout, Likeness, readable_layout
 from lightning_det.fingerprint.notices import warn_once
 from lightning_det.fingerprint.table import SUMS_AT, VECTOR_BYTES, Launch, Table, build_table
-
-# What a table depends on, besides addresses. Each is mapped over the whole list, which keeps the loop out of Python.
-_PROPERTIES: tuple[Any, ...] = (
-    attrgetter("dtype"),
-    attrgetter("shape"),
-    Tensor.stride,
-    Tensor.get_device,
-    Tensor.is_neg,
-)
 
 _kernel_failed = False
 
@@ -29,20 +22,57 @@ class KernelUnavailableError(Exception):
     """The kernel cannot run in this process. From now on, plans leave CUDA tensors to the host."""
 
 
+class _Carrier:
+    """The pinned memory that takes a table to the device and its digests back. Making one costs more than a launch."""
+
+    def __init__(self, table: Table) -> None:
+        keep_garbage_in_parent()
+        with torch.inference_mode(False):
+            self.words = table.words.pin_memory()
+            self.digests = table.words[: len(table.slots)].pin_memory()
+        self.editable = self.words.numpy()
+        # Unlike torch.cuda.Event, this one finds the current stream without Python's help.
+        self.done = torch.Event("cuda")
+
+
 class Transfer(NamedTuple):
     """Digests on their way into pinned memory."""
 
     slots: list[int]
-    pinned: Tensor
-    done: torch.cuda.Event
+    carrier: _Carrier
+    idle: list[_Carrier]
 
     def ready(self) -> bool:
-        return self.done.query()
+        return self.carrier.done.query()
 
     def wait(self) -> list[int]:
-        if not self.done.query():
-            self.done.synchronize()
-        return self.pinned.tolist()
+        if not self.ready():
+            self.carrier.done.synchronize()
+        return self.carrier.digests.tolist()
+
+    def release(self) -> None:
+        """Free the carrier for another launch. The transfer must not be used again."""
+        self.idle.append(self.carrier)
+
+
+class _Route:
+    """The launches for those of a plan's tensors that are on one device."""
+
+    def __init__(self, device: int, table: Table, numbers: list[int]) -> None:
+        self.device, self._table = device, table
+        self._numbers, self._places = np.array(numbers), table.places_of_addresses()
+        self._idle: list[_Carrier] = []
+
+    def launch(self, addresses: np.ndarray) -> Transfer:
+        """The device must be the current one. ``addresses`` are those of all the plan's tensors."""
+        carrier = self._idle.pop() if self._idle else _Carrier(self._table)
+        carrier.editable[self._places] = addresses[self._numbers]
+        # A fresh copy resets the sums, and shares nothing with launches in flight on any stream.
+        words = carrier.words.to(self.device, non_blocking=True)
+        _run_or_give_up(words, self._table.launches)
+        carrier.digests.copy_(words[SUMS_AT : SUMS_AT + len(self._numbers)], non_blocking=True)
+        carrier.done.record()
+        return Transfer(self._table.slots, carrier, self._idle)
 
 
 def kernel_reads(tensor: Tensor) -> bool:
@@ -55,7 +85,7 @@ class Plan:
     def __init__(self, values: Sequence[Any]):
         self.other_slots: list[int] = []
         self._layouts: dict[int, Layout] = {}
-        self._tables: dict[int, Table] = {}
+        self._routes: list[_Route] = []
         for slot, value in enumerate(values):
             on_cuda = type(value) in ORDINARY_TYPES and value.is_cuda and not _kernel_failed
             if on_cuda and (layout := readable_layout(value)):
@@ -66,63 +96,47 @@ class Plan:
             return
         tensors = [values[slot] for slot in self._layouts]
         self._types = list(map(type, values))
-        self._properties = [list(map(read, tensors)) for read in _PROPERTIES]
-        self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._complex_slots = [slot for slot, layout in self._layouts.items() if layout.is_complex]
+        self._likeness = Likeness(tensors)
+        self._addresses = _addresses_of(tensors)
         entries = defaultdict(list)
-        for (slot, layout), address in zip(self._layouts.items(), self._addresses, strict=True):
+        for (slot, layout), address in zip(self._layouts.items(), self._addresses.tolist(), strict=True):
             entries[values[slot].get_device()].append((slot, address, layout))
+        number_of = {slot: number for number, slot in enumerate(self._layouts)}
         for device in entries:
-            self._keep(device, build_table(entries[device]))
+            table = build_table(entries[device])
+            self._routes.append(_Route(device, table, [number_of[slot] for slot in table.slots]))
 
     def adopt(self, values: Sequence[Any]) -> bool:
         """Make this the plan for the values, if they differ from the last ones in contents and addresses alone."""
-        if not self._tables or list(map(type, values)) != self._types:
+        if not self._routes or list(map(type, values)) != self._types:
             return False
         tensors = [values[slot] for slot in self._layouts] if self.other_slots else values
-        try:
-            for read, known in zip(_PROPERTIES, self._properties, strict=True):
-                if list(map(read, tensors)) != known:
-                    return False
-            addresses = list(map(Tensor.data_ptr, tensors))
-        except RuntimeError:
-            return False  # A sparse or nested tensor has taken a slot.
-        if any(values[slot].is_conj() for slot in self._complex_slots):
+        if not self._likeness.holds_for(tensors):
             return False
+        addresses = _addresses_of(tensors)
         # Freeing a storage changes its address, so a tensor that has not moved needs no further check.
-        return addresses == self._addresses or self._follow(tensors, addresses)
-
-    def _follow(self, tensors: Sequence[Tensor], addresses: list[int]) -> bool:
-        for tensor, layout, old, new in zip(tensors, self._layouts.values(), self._addresses, addresses, strict=True):
-            if new != old and (not new or (new - old) % VECTOR_BYTES):
-                return False
-            # A freed tensor's address is its offset.
-            if new != old and tensor.storage_offset() and not layout.is_stored(tensor):
-                return False
-        address_of = dict(zip(self._layouts, addresses, strict=True))
-        for device, table in self._tables.items():
-            self._keep(device, table.with_addresses([address_of[slot] for slot in table.slots]))
+        if addresses.tobytes() != self._addresses.tobytes() and not self._may_follow(tensors, addresses):
+            return False
         self._addresses = addresses
         return True
 
-    def _keep(self, device: int, table: Table) -> None:
-        keep_garbage_in_parent()
-        # Always new memory: the upload of the last table may still be queued.
-        with torch.cuda.device(device):
-            self._tables[device] = table._replace(words=table.words.pin_memory())
+    def _may_follow(self, tensors: Sequence[Tensor], addresses: np.ndarray) -> bool:
+        if not addresses.all() or ((addresses ^ self._addresses) % VECTOR_BYTES).any():
+            return False
+        # A freed tensor's address is its offset.
+        with_offset = compress(zip(tensors, self._layouts.values(), strict=True), map(Tensor.storage_offset, tensors))
+        return all(layout.is_stored(tensor) for tensor, layout in with_offset)
 
     def launch(self) -> list[Transfer]:
         transfers = []
-        for device, table in self._tables.items():
-            with torch.cuda.device(device):
-                # A fresh copy resets the sums, and shares nothing with launches in flight on any stream.
-                words = table.words.to(device, non_blocking=True)
-                _run_or_give_up(words, table.launches)
-                pinned = words[SUMS_AT : SUMS_AT + len(table.slots)].to("cpu", non_blocking=True)
-                done = torch.cuda.Event()
-                done.record()
-            transfers.append(Transfer(table.slots, pinned, done))
+        for route in self._routes:
+            with nullcontext() if route.device == torch._C._cuda_getDevice() else torch.cuda.device(route.device):
+                transfers.append(route.launch(self._addresses))
         return transfers
+
+
+def _addresses_of(tensors: Sequence[Tensor]) -> np.ndarray:
+    return np.fromiter(map(Tensor.data_ptr, tensors), np.uint64, len(tensors))
 
 
 def _run_or_give_up(words: Tensor, launches: list[Launch]) -> None:

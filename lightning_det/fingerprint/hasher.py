@@ -52,12 +52,14 @@ class Pending:
     def result(self) -> list[int]:
         """Return one digest for each submitted value, waiting if need be."""
         digests = self._digests
-        for transfer in self._transfers:
+        while self._transfers:
+            transfer = self._transfers[-1]
             for slot, digest in zip(transfer.slots, transfer.wait(), strict=True):
                 digests[slot] = digest
+            self._transfers.pop().release()
         for slot, parts in self._wholes:
             digests[slot] = combine(digests[parts])
-        self._transfers, self._wholes = [], []
+        self._wholes = []
         return digests[: self._count]
 
 
@@ -90,30 +92,29 @@ class Hasher:
         if self._plan is None or not self._plan.adopt(values):
             self._plan = Plan(values)
         transfers = self._plan.launch()
-        work = _Work(values)
-        work.settle_all(self._plan.other_slots)
+        others = [values[slot] for slot in self._plan.other_slots]
+        # A Pending must not keep tensors alive, so those that the kernel reads stay out of it.
+        work = _Work(len(values))
+        work.settle_all(self._plan.other_slots, others)
         if work.cuda_parts:
             transfers += Plan([work.cuda_parts.get(slot, 0) for slot in range(len(work.slots))]).launch()
-        for transfer in transfers:
-            for slot in transfer.slots:
-                work.slots[slot] = 0  # A Pending must not keep tensors alive.
         return Pending(work.slots, transfers, work.wholes, len(values))
 
 
 class _Work:
     """The values of one submission, each in a slot, followed by the parts of those that had to be taken apart."""
 
-    def __init__(self, values: Sequence[Tensor | int]):
-        self.slots: list[Any] = list(values)
+    def __init__(self, count: int):
+        self.slots: list[Any] = [0] * count
         self.cuda_parts: dict[int, Tensor] = {}
         self.wholes: list[tuple[int, slice]] = []  # A whole comes after its parts.
 
-    def settle_all(self, slots: list[int]) -> None:
-        counters = digest_counters([self.slots[slot] for slot in slots])
-        for number, slot in enumerate(slots):
-            if counters:
-                self.slots[slot] = counters[number]
-            else:
+    def settle_all(self, slots: list[int], values: list[Any]) -> None:
+        counters = digest_counters(values) if values else None
+        for slot, value in zip(slots, counters or values, strict=True):
+            self.slots[slot] = value
+        if not counters:
+            for slot in slots:
                 self.settle(slot)
 
     def settle(self, slot: int, depth: int = 0) -> None:
@@ -125,7 +126,7 @@ class _Work:
             self.slots[slot] = digest
             return
         if kernel_reads(value):
-            self.cuda_parts[slot] = value
+            self.cuda_parts[slot], self.slots[slot] = value, 0
             return
         parts = _parts(value, depth)
         if not isinstance(parts, list):

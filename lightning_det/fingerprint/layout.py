@@ -2,10 +2,13 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from lightning_det.fingerprint.definition import digest_header
 
@@ -13,6 +16,10 @@ from lightning_det.fingerprint.definition import digest_header
 ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+_PROPERTIES: tuple[Any, ...] = (
+    *map(attrgetter, ("dtype", "shape")),
+    *(Tensor.stride, Tensor.get_device, Tensor.is_neg, Tensor.is_conj),
+)
 
 
 class Layout(NamedTuple):
@@ -27,6 +34,35 @@ class Layout(NamedTuple):
     def is_stored(self, tensor: Tensor) -> bool:
         """Return whether the tensor's storage is large enough. FSDP shrinks those of parameters it is not using."""
         return tensor.storage_offset() * self.itemsize + self.span <= tensor.untyped_storage().nbytes()
+
+
+class Likeness:
+    """All that decides how some ordinary tensors are read, their addresses aside. It keeps none of them alive."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._properties = _properties(tensors)
+        self._guard = _guard(tensors)
+
+    def holds_for(self, tensors: Sequence[Tensor]) -> bool:
+        if self._guard.check(*tensors):
+            return True
+        # The guard also minds what does not matter here, such as autocast, or one tensor that is listed twice.
+        try:
+            alike = _properties(tensors) == self._properties
+        except RuntimeError:
+            return False  # A sparse or nested tensor has taken a place.
+        if alike:
+            self._guard = _guard(tensors)
+        return alike
+
+
+def _properties(tensors: Sequence[Tensor]) -> list[list[object]]:
+    return [list(map(read, tensors)) for read in _PROPERTIES]
+
+
+def _guard(tensors: Sequence[Tensor]) -> Any:
+    """The compiler's check of types, dispatch keys, dtypes, devices, shapes and strides, all in one call of C++."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -56,13 +56,10 @@ class Table(NamedTuple):
     words: torch.Tensor
     launches: list[Launch]
 
-    def with_addresses(self, addresses: list[int]) -> "Table":
-        """Return a copy for tensors that lie elsewhere, equally aligned. The addresses are in the order of slots."""
-        words = self.words.numpy().copy()
-        for _, divisions, _, tensors, first_sum, first_row in self.launches:
-            rows = words[first_row:][: tensors * (4 + 3 * divisions)].reshape(tensors, -1)
-            rows[:, 1] = addresses[first_sum - SUMS_AT :][:tensors]
-        return self._replace(words=torch.from_numpy(words))
+    def places_of_addresses(self) -> np.ndarray:
+        """Return where each tensor's address is among the words, in the order of the slots."""
+        rows = [row + np.arange(tensors) * (4 + 3 * divisions) for _, divisions, _, tensors, _, row in self.launches]
+        return np.concatenate(rows) + 1
 
 
 def build_table(entries: list[tuple[int, int, Layout]]) -> Table:

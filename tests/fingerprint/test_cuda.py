@@ -111,3 +111,15 @@ assert sum("copied to the host" in str(warning.message) for warning in caught) =
 """
     environment = os.environ | {"CC": str(tmp_path / "absent"), "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_pinned_memory_is_used_again_only_once_its_digests_are_read():
+    hasher, tensors = Hasher(), [torch.full((100,), float(step), device="cuda") for step in range(6)]
+    with torch.inference_mode():
+        first = hasher.submit(tensors[:1])
+    unread, found = hasher.submit(tensors[1:2]), first.result()
+    allocations = torch.cuda.host_memory_stats()["active_requests.allocated"]
+    later = [hasher.submit([tensor]).result()[0] for tensor in tensors[2:]]
+    assert torch.cuda.host_memory_stats()["active_requests.allocated"] == allocations > 0
+    assert first.result() == found
+    assert [*found, *unread.result(), *later] == [by_definition(tensor.cpu()) for tensor in tensors]

@@ -6,6 +6,7 @@ import torch
 
 from lightning_det.fingerprint import Hasher, fingerprint
 from lightning_det.fingerprint.host import digest_counters
+from lightning_det.fingerprint.layout import Likeness
 from tests.fingerprint.samples import by_definition
 
 
@@ -89,3 +90,21 @@ def test_a_used_hasher_can_be_pickled(device):
 def test_a_nest_is_refused_with_the_way_out():
     with pytest.raises(TypeError, match=r"not dict\. Pass leaves"):
         Hasher().submit([{}])
+
+
+@pytest.mark.parametrize(
+    "change", [name for name in CHANGES if name not in ("reallocated", "realigned", "moved", "freed")]
+)
+def test_likeness_ends_with_any_change_of_layout(change):
+    tensor, other = torch.ones(4, 4, dtype=torch.complex64), torch.ones(3)
+    likeness = Likeness([other, tensor])
+    assert likeness.holds_for([other.clone().requires_grad_(), tensor + 1])
+    assert not likeness.holds_for([other, CHANGES[change](tensor)])
+
+
+def test_likeness_allows_a_repeated_tensor_and_notices_a_change_in_place():
+    tensor = torch.ones(2, 2)
+    likeness = Likeness([tensor, tensor])
+    assert likeness.holds_for([tensor, tensor])
+    tensor.data = tensor.data.t()
+    assert not likeness.holds_for([tensor, tensor])
