@@ -1,8 +1,12 @@
 """The version of this package's own arithmetic. A run keeps the one that it began with."""
 
+from collections.abc import Callable
+
 LATEST_ARITHMETIC = 2
 
 _in_force = [LATEST_ARITHMETIC]
+# Called after each change, by whoever keeps something that was made for one version.
+observers: list[Callable[[], None]] = []
 
 
 def arithmetic_in_force() -> int:
@@ -11,4 +15,7 @@ def arithmetic_in_force() -> int:
 
 def select_arithmetic(version: int) -> None:
     """For the whole process, from the next operator on."""
-    _in_force[0] = version
+    if version != _in_force[0]:
+        _in_force[0] = version
+        for observer in observers:
+            observer()

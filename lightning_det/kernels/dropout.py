@@ -15,6 +15,7 @@ from lightning_det.kernels.registry import override
 
 # What SELU tends to for very negative inputs, and where alpha dropout puts the units that it drops.
 _SATURATION = -1.7580993408473766
+_CACHE_TAG = "lightning_det.portable_dropout"
 
 
 class _Variant(NamedTuple):
@@ -76,5 +77,5 @@ def _reach_compiler(undo: ExitStack) -> None:
 
     # The compiler's caches on disk cannot see any of this.
     config = torch.compiler.config
-    undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
-    config.cache_key_tag += "lightning_det.portable_dropout"
+    undo.callback(lambda: setattr(config, "cache_key_tag", config.cache_key_tag.replace(_CACHE_TAG, "")))
+    config.cache_key_tag += _CACHE_TAG

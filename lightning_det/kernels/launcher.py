@@ -8,6 +8,8 @@ from torch import Tensor
 
 _REMEMBERED_CALLS = 1024
 
+Tensors = tuple[Tensor | None, ...]
+
 
 class Launcher:
     """Launches a Triton kernel whose tensors precede its other arguments.
@@ -21,7 +23,7 @@ class Launcher:
         self._specialized = [not parameter.do_not_specialize for parameter in kernel.params]
         self._versions: dict[tuple[object, ...], Any] = {}
 
-    def __call__(self, programs: int, warps: int, tensors: tuple[Tensor | None, ...], others: tuple[int, ...]) -> None:
+    def __call__(self, programs: int, warps: int, tensors: Tensors, others: tuple[float, ...]) -> None:
         device = torch._C._cuda_getDevice()
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Of a tensor, Triton compiles in the dtype and whether it is aligned to 16 bytes.
@@ -30,8 +32,33 @@ class Launcher:
         numbers = tuple(compress(others, self._specialized[len(tensors) :])) if max(others) < 1 << 31 else others
         call = (device, warps, numbers, *dtypes, *[address and address % 16 for address in addresses])
         if (version := self._versions.get(call)) is not None:
-            version[programs, 1, 1](*addresses, *others, stream=torch._C._cuda_getCurrentRawStream(device))
+            _run(version, programs, device, *addresses, *others)
             return
         if len(self._versions) >= _REMEMBERED_CALLS:
             self._versions.clear()
         self._versions[call] = self._kernel[(programs,)](*tensors, *others, num_warps=warps, **self._options)
+
+
+class PreparedLaunch:
+    """A launch that recurs with other tensors, whose device, dtypes and alignments its owner keeps the same.
+
+    The kernel takes its tensors, then ``others``, then its tensor descriptors.
+    """
+
+    def __init__(self, kernel: Any, programs: int, others: tuple[float, ...], warps: int, stages: int) -> None:
+        self._kernel, self._programs, self._others = kernel, programs, others
+        self._options = {"num_warps": warps, "num_stages": stages}
+        self._version: Any = None
+
+    def __call__(self, tensors: Tensors, *descriptors: Any) -> None:
+        if self._version is None:
+            self._version = self._kernel[(self._programs,)](*tensors, *self._others, *descriptors, **self._options)
+            return
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        _run(self._version, self._programs, torch._C._cuda_getDevice(), *addresses, *self._others, *descriptors)
+
+
+def _run(version: Any, programs: int, device: int, *arguments: Any) -> None:
+    """As ``torch.compile`` does it: without the hooks of Triton's profiler."""
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    version.run(programs, 1, 1, stream, version.function, version.packed_metadata, None, None, None, *arguments)

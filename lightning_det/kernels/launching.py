@@ -1,28 +1,35 @@
-"""Running a Triton kernel where that works. Each has a counterpart without Triton that gives the same bits."""
+"""Running a Triton kernel where that works."""
 
 import importlib
 import sys
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
 
+from lightning_det.kernels.arithmetic import arithmetic_in_force
+
 _triton_failed = False
 
 
+def launch(module: str, device: torch.device, *args: Any) -> Any:
+    """Call ``launch(*args)`` of a module of this package, which is imported only now because it imports Triton."""
+    name = f"{__package__}.{module}"
+    function = (sys.modules.get(name) or importlib.import_module(name)).launch
+    if device.index == torch._C._cuda_getDevice():
+        return function(*args)
+    with torch.cuda.device(device):
+        return function(*args)
+
+
 def launched(module: str, device: torch.device, *args: Any) -> bool:
-    """Call ``launch(*args)`` of a module of this package. If this returns False, nothing was written."""
+    """For a kernel whose counterpart without Triton gives the same bits. If this returns False, nothing was written."""
     global _triton_failed
     if device.type != "cuda" or _triton_failed:
         return False
     try:
-        name = f"{__package__}.{module}"
-        launch = (sys.modules.get(name) or importlib.import_module(name)).launch
-        if device.index == torch._C._cuda_getDevice():
-            launch(*args)
-        else:
-            with torch.cuda.device(device):
-                launch(*args)
+        launch(module, device, *args)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:
@@ -32,6 +39,32 @@ def launched(module: str, device: torch.device, *args: Any) -> bool:
         warnings.warn(
             f"lightning_det: its Triton kernels cannot run ({type(error).__name__}: {error}), so slower ones made of "
             "PyTorch operators take over. The results are the same. For full speed, install Triton and a C compiler.",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def version_2_runs_on(device: torch.device) -> bool:
+    """Whether to take the Triton kernels of arithmetic version 2, which have no counterpart with the same bits."""
+    return device.type == "cuda" and arithmetic_in_force() > 1 and _has_triton(device)
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    """Asked once, so that a process never changes its arithmetic halfway."""
+    try:
+        if torch.version.hip:
+            raise NotImplementedError("they are written for NVIDIA GPUs")
+        launch("probe_triton", device)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        torch.cuda.synchronize(device)
+        warnings.warn(
+            f"lightning_det: its Triton kernels cannot run ({type(error).__name__}: {error}), so attention, "
+            "grid_sample and torchvision's operators take slower routes. Those repeat too, but round differently: a "
+            "run cannot be resumed exactly where Triton works. For full speed, install Triton and a C compiler.",
             stacklevel=2,
         )
         return False

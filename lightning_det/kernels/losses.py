@@ -1,11 +1,8 @@
-"""The per-pixel negative log likelihood behind ``cross_entropy``, and the backward pass of CTC."""
-
-from typing import Any
+"""The per-pixel negative log likelihood behind ``cross_entropy``."""
 
 import torch
 from torch import Tensor
 
-from lightning_det.kernels.host import on_host
 from lightning_det.kernels.registry import replaces
 from lightning_det.kernels.segments import accumulator
 
@@ -28,8 +25,3 @@ def nll_loss2d_forward(
         total_weight = weight.take(target.long().where(counted, 0)).where(counted, 0).sum(dtype=wide)
     total = losses.sum(dtype=wide)
     return (total / total_weight if reduction == _MEAN else total).to(self.dtype), total_weight.to(self.dtype)
-
-
-@replaces("_ctc_loss_backward")
-def ctc_loss_backward(grad: Tensor, *args: Any) -> Tensor | None:
-    return None if grad.is_cpu else on_host(torch.ops.aten._ctc_loss_backward.default, grad, *args)

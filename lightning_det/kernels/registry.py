@@ -64,7 +64,8 @@ def register(library: Library, device: str = "CUDA") -> None:
 
 
 def override(library: Library, operator: str, key: str, function: Callable[..., Any]) -> None:
-    stock = torch.library.get_kernel(f"aten::{operator}", "CPU" if key.startswith("Composite") else key)
+    # A composite operator has one kernel for every key.
+    stock = torch.library.get_kernel(f"aten::{operator}", "CPU" if key.startswith(("Composite", "Autograd")) else key)
     with _quietly():
         library.impl(operator, kernel(function, stock.call_boxed), key, with_keyset=True, allow_override=True)
 

@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_det.kernels.launching import launch, version_2_runs_on
 from lightning_det.kernels.registry import replaces
 from lightning_det.kernels.resizing import cubic
 from lightning_det.kernels.segments import accumulator, segment_sum, transposed
 
-_LINEAR, _NEAREST, _CUBIC = range(3)
-_ZEROS, _BORDER, _REFLECTION = range(3)
+LINEAR, NEAREST, CUBIC = range(3)
+ZEROS, BORDER, REFLECTION = range(3)
+# A grid's units: -1 and 1 are the image's edges, or the centres of its corner pixels, or the grid counts pixels.
+EDGES, CORNERS, PIXELS = range(3)
 
 
 class _AxisTaps(NamedTuple):
@@ -41,6 +44,13 @@ def grid_sampler_backward(
     if not grad_output.numel():
         return input.new_zeros(input.shape) if output_mask[0] else None, grid.new_zeros(grid.shape)
     wide, plane = accumulator(input.dtype), math.prod(sizes)
+    # Fixed point has too few bits for float64.
+    if wide == torch.float32 and version_2_runs_on(input.device):
+        of_input, of_grid = input.new_empty(input.shape) if output_mask[0] else None, grid.new_empty(grid.shape)
+        tensors = of_input, of_grid, None, grad_output.contiguous(), input, grid.contiguous()
+        units = CORNERS if align_corners else EDGES
+        launch("sampling_triton", input.device, *tensors, interpolation_mode, padding_mode, units)
+        return of_input, of_grid
     # The grid lists the last axis first.
     points = grid.to(wide).reshape(-1, len(sizes)).split(1, 1)[::-1]
     options = interpolation_mode, padding_mode, align_corners
@@ -58,7 +68,7 @@ def grid_sampler_backward(
         weights = _combine([axis.weights for axis in axes], torch.mul)
         segments = transposed(pixels.where(inside, batch * plane), weights, batch * plane)
         grad_input = segment_sum(segments, grads[None]).view(batch, *sizes, channels).movedim(-1, 1).contiguous()
-    if interpolation_mode == _NEAREST or not output_mask[1]:
+    if interpolation_mode == NEAREST or not output_mask[1]:
         return grad_input, grid.new_zeros(grid.shape)
 
     values, grads = input.movedim(1, -1).reshape(-1, channels).contiguous(), grads.to(wide)
@@ -71,7 +81,7 @@ def grid_sampler_backward(
 @replaces("cudnn_grid_sampler_backward")
 def cudnn_grid_sampler_backward(self: Tensor, grid: Tensor, grad_output: Tensor) -> tuple[Tensor | None, Tensor] | None:
     """With ``align_corners=True`` and the other defaults PyTorch calls cuDNN, which varies without a word."""
-    return grid_sampler_backward(grad_output, self, grid, _LINEAR, _ZEROS, True, (True, True))
+    return grid_sampler_backward(grad_output, self, grid, LINEAR, ZEROS, True, (True, True))
 
 
 def _combine(per_axis: list[Tensor], operation: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -85,13 +95,13 @@ def _taps(point: Tensor, size: int, interpolation: int, padding: int, align_corn
     else:
         coordinate, scale = ((point + 1) * size - 1) / 2, size / 2
 
-    if interpolation == _CUBIC:
+    if interpolation == CUBIC:
         # Here the padding applies to each tap, and elsewhere to the coordinate.
         left, shifts = coordinate.floor(), torch.arange(-1, 3, device=point.device)
         offsets = coordinate - left - shifts
         positions, _ = _pad(left + shifts, size, padding, align_corners)
         weights, slopes = cubic(offsets.abs()), _cubic_slope(offsets.abs()) * offsets.sign() * scale
-    elif interpolation == _NEAREST:
+    elif interpolation == NEAREST:
         positions = _pad(coordinate, size, padding, align_corners)[0].round()
         weights, slopes = torch.ones_like(point), torch.zeros_like(point)
     else:
@@ -108,10 +118,10 @@ def _taps(point: Tensor, size: int, interpolation: int, padding: int, align_corn
 def _pad(coordinate: Tensor, size: int, padding: int, align_corners: bool) -> tuple[Tensor, Tensor]:
     """The coordinate that the padding mode reads in place of the given one, and the derivative of that."""
     slope = torch.ones_like(coordinate)
-    if padding == _ZEROS:
+    if padding == ZEROS:
         return coordinate, slope
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
-    if padding == _REFLECTION and span:
+    if padding == REFLECTION and span:
         distance = (coordinate - low).abs()
         rest, flipped = distance.fmod(span), distance.fmod(2 * span) >= span
         slope = slope.where(flipped == (coordinate < low), -1)

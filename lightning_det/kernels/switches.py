@@ -4,12 +4,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from torch._inductor import config as inductor
 from torch.library import Library
 
 from lightning_det.kernels import (  # noqa: F401 (importing a family enters its operators in the registry)
     average_pooling,
+    compiler,
     counting,
+    ctc,
     dropout,
     embedding,
     losses,
@@ -26,6 +27,7 @@ from lightning_det.kernels import (  # noqa: F401 (importing a family enters its
     sparse,
     vision,
 )
+from lightning_det.kernels.attention import routing as attention
 from lightning_det.kernels.refusals import add_way_forward
 
 Installer = Callable[[ExitStack], None]
@@ -62,13 +64,11 @@ def _switch(install: Installer, on: bool) -> None:
 
 def _install_kernels(undo: ExitStack) -> None:
     registry.register(_library("aten", undo))
-    vision.register(_library("torchvision", undo))
+    attention.register(_library("aten", undo), undo)
+    vision.register(_library("torchvision", undo), undo)
     slow_paths.avoid(undo)
     metrics.avoid_slow_paths(undo)
-    # The compiler pads an unaligned matrix product where a timing favours it, and so never in deterministic mode.
-    # Padding them all needs no timing, and keeps a product such as GPT-2's 50,257 logits on the fast kernels.
-    undo.callback(setattr, inductor, "force_shape_pad", inductor.force_shape_pad)
-    inductor.force_shape_pad = True
+    compiler.inform(undo)
 
 
 def _install_dropout(undo: ExitStack) -> None:

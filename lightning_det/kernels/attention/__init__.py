@@ -1,0 +1,1 @@
+"""Attention whose backward pass needs no atomics: one launch owns the queries' gradients, and one the keys'."""

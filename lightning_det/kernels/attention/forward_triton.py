@@ -1,0 +1,115 @@
+"""Attention's forward pass, with a running softmax. Importing this module imports Triton."""
+
+# Triton reads annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
+
+from functools import lru_cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lightning_det.kernels.attention import shared_triton as shared
+from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, described, jit
+from lightning_det.kernels.attention.shared_triton import BOOLEAN_RECORD, CHANGES, LOG2_E, MASK_BLOCK, SHOWS
+from lightning_det.kernels.launcher import Launcher
+
+
+def launch(
+    results: list[Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seeds: Tensor | None,
+    dropout: float, causal: bool, scale: float,
+) -> None:  # fmt: skip
+    output, statistics, summary = results if mask is not None else (*results, None)
+    records = None
+    if mask is not None and summary is not None:
+        records = summary.shape
+        strides = [stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+        _sum_up(summary.numel() // records[4], 4, (summary, mask), (records[1], query.size(2), key.size(2), *strides))
+    problem = Problem(query.shape, key.shape, query.dtype, query.device, records, dropout, causal, scale)
+    run, owned, step, padded = _prepare(problem, output.stride(), query.stride())
+    run(
+        (output, statistics, query, summary, seeds),
+        described(key, 1, 1, step, padded), described(value, 1, 1, step, padded), described(mask, 1, 1, owned, step),
+    )  # fmt: skip
+
+
+@lru_cache(REMEMBERED_PROBLEMS)
+def _prepare(problem: Problem, *strides: tuple[int, ...]) -> Launch:
+    return problem.prepare(_attend, problem.tiles().forward, problem.query, strides)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["heads", "queries"])
+def _sum_up(summary, mask, heads, queries, keys, mask_batch, mask_head, mask_row, mask_key):
+    block, rows, columns = tl.program_id(0).to(tl.int64), tl.cdiv(queries, MASK_BLOCK), tl.cdiv(keys, MASK_BLOCK)
+    row = block // columns % rows * MASK_BLOCK + tl.arange(0, MASK_BLOCK)[:, None]
+    key = block % columns * MASK_BLOCK + tl.arange(0, MASK_BLOCK)[None, :]
+    head, inside = block // columns // rows, (row < queries) & (key < keys)
+    mask += head // heads * mask_batch + head % heads * mask_head
+    terms = tl.load(mask + row * mask_row + key * mask_key, inside, 0)
+    if mask.dtype.element_ty.is_floating():
+        shows, changes, record = terms.to(tl.float32) != -float("inf"), terms.to(tl.float32) != 0, summary + block
+    else:
+        shows, changes, record = terms != 0, terms == 0, summary + block * BOOLEAN_RECORD
+        own, half, ones = tl.arange(0, MASK_BLOCK), tl.arange(0, 2), shows.to(tl.int32)
+        by_query = tl.sum((ones << own[None, :] % 32).reshape(MASK_BLOCK, 2, 32), 2)
+        by_key = tl.sum((ones << own[:, None] % 32).reshape(2, 32, MASK_BLOCK), 1)
+        tl.store(record + shared.bits_at(own[:, None], half[None, :], False), by_query)
+        tl.store(record + shared.bits_at(own[None, :], half[:, None], True), by_key)
+    tl.store(record, tl.max(tl.where(inside & shows, SHOWS, 0)) + tl.max(tl.where(inside & changes, CHANGES, 0)))
+
+
+@jit("output", "query")
+def _attend(
+    output, statistics, query, summary, seeds,
+    output_batch, output_head, output_row, query_batch, query_head, query_row,
+    summary_batch, summary_head, heads, queries, keys, threshold, boost, scale,
+    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    OWNED: tl.constexpr, STEP: tl.constexpr, key, value, terms,
+):  # fmt: skip
+    batch, head, first = shared.place(queries, heads, OWNED, True)
+    rows, number = first + tl.arange(0, OWNED), (batch * heads + head).to(tl.int64)
+    q = shared.load_rows(query, (query_batch, query_head, query_row), batch, head, rows, queries, WIDTH, PADDED)
+    records, masking = shared.mask_of(summary_batch, summary_head, batch, head, queries, keys)
+    if summary is not None:
+        summary += records
+    if seeds is not None:
+        seeds += number * (queries + keys)
+        row_seeds = tl.load(seeds + rows, rows < queries, 0)[:, None]
+    way = shared.route(summary, first, queries, keys, CAUSAL, ADDITIVE, False, OWNED, STEP)
+
+    scale *= LOG2_E
+    peak, total = tl.full((OWNED,), -float("inf"), tl.float32), tl.zeros((OWNED,), tl.float32)
+    mixed = tl.zeros((OWNED, PADDED), tl.float32)
+    for CHECKED in tl.static_range(2):
+        for step in range(shared.steps(way, CHECKED, STEP)):
+            at = shared.position(way, step, CHECKED, STEP)
+            columns = at + tl.arange(0, STEP)
+            scores = tl.dot(q, key.load([batch, head // GROUP, at, 0]).reshape(STEP, PADDED).T)
+            if CHECKED:
+                scores = shared.checked(scores * scale, masking, first, at, terms, summary, CAUSAL, False)
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                shift = tl.where(higher == -float("inf"), 0, higher)
+                weights = tl.exp2(scores - shift[:, None])
+            else:
+                higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+                shift = higher
+                weights = tl.exp2(scores * scale - shift[:, None])
+            fading = tl.exp2(peak - shift)
+            peak, total = higher, total * fading + tl.sum(weights, 1)
+            if seeds is not None:
+                key_seeds = tl.load(seeds + queries + columns, columns < keys, 0)[None, :]
+                weights = tl.where(shared.kept(row_seeds, key_seeds, threshold), weights, 0)
+            v = value.load([batch, head // GROUP, at, 0]).reshape(STEP, PADDED)
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * fading[:, None])
+
+    # A query that sees no key gives zeros, as in PyTorch.
+    peak, total = tl.where(total == 0, 0, peak), tl.where(total == 0, 1, total)
+    mixed *= (boost / total)[:, None]
+    shared.store_rows(mixed, output, (output_batch, output_head, output_row), batch, head, rows, queries, WIDTH)
+    if ADDITIVE:
+        statistics += 2 * (number * queries + rows)
+        tl.store(statistics, tl.log2(total) / LOG2_E, rows < queries)
+        tl.store(statistics + 1, peak, rows < queries)
+    else:
+        tl.store(statistics + number * queries + rows, (peak + tl.log2(total)) / LOG2_E, rows < queries)

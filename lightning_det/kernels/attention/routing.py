@@ -1,0 +1,93 @@
+"""Which calls of ``scaled_dot_product_attention`` this package takes. All others stay with PyTorch's kernels."""
+
+from contextlib import ExitStack
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.backends import cuda as backends
+from torch.library import Library
+
+from lightning_det.kernels.attention.operators import Attention, define_operators
+from lightning_det.kernels.launching import version_2_runs_on
+from lightning_det.kernels.registry import override
+
+# Other subclasses, such as DTensor, have rules for PyTorch's operators only.
+_PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_HOPPER = 9
+_WIDTHS = range(16, 129, 8)
+
+
+def register(library: Library, undo: ExitStack) -> None:
+    define_operators()
+    # Below autocast and above autograd, where PyTorch chooses among its own kernels.
+    override(library, "scaled_dot_product_attention", "AutogradCUDA", attend)
+    traced_routes = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache
+    traced_routes.clear()
+    undo.callback(traced_routes.clear)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if not (_fit(query, key, value, enable_gqa) and 0 <= dropout_p < 1 and (scale is None or scale > 0)):
+        return None
+    if attn_mask is not None and (is_causal or not _mask_fits(attn_mask, query, key)):
+        return None
+    if not (_is_wanted() and _is_hopper(query.device) and version_2_runs_on(query.device)):
+        return None
+    batch, heads, queries, width = query.shape
+    if attn_mask is not None and attn_mask.ndim < 4:
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
+    seeds = None
+    if dropout_p:
+        shape = batch, heads, queries + key.size(2)
+        seeds = torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, device=query.device)
+    scale = int(width) ** -0.5 if scale is None else scale
+    return Attention.apply(query, key, value, attn_mask, seeds, dropout_p, is_causal, scale)
+
+
+def _fit(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    if query.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    for tensor in (query, key, value):
+        if not _is_plain(tensor, query) or tensor.dtype != query.dtype or tensor.ndim != 4 or not tensor.numel():
+            return False
+    (batch, heads, _, width), (key_batch, key_heads, _, key_width) = query.shape, key.shape
+    heads_fit = heads == key_heads or (grouped and heads % key_heads == 0)
+    return heads_fit and key.shape == value.shape and (batch, width) == (key_batch, key_width) and int(width) in _WIDTHS
+
+
+def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    if not _is_plain(mask, query) or mask.dtype not in (torch.bool, query.dtype) or not 2 <= mask.ndim <= 4:
+        return False
+    scores = (*query.shape[:3], key.size(2))[-mask.ndim :]
+    return all(size == full or size == 1 for size, full in zip(mask.shape, scores, strict=True))
+
+
+def _is_plain(tensor: Tensor, query: Tensor) -> bool:
+    dense = type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.device == query.device
+
+
+def _is_wanted() -> bool:
+    """A program asks for PyTorch's unfused kernel to differentiate twice, and an export must load without us."""
+    fused = backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled() or backends.cudnn_sdp_enabled()
+    exported = torch.compiler.is_exporting() or torch._C._is_tracing()
+    return fused and not exported and not torch._C._are_functorch_transforms_active()
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    """The tiles need its shared memory and its copy engine."""
+    return torch.cuda.get_device_capability(device)[0] == _HOPPER

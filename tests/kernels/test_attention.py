@@ -1,0 +1,292 @@
+"""The package's own kernels for ``scaled_dot_product_attention``."""
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as attention
+from torch.utils.checkpoint import checkpoint
+
+from lightning_det import deterministic_mode
+from lightning_det.kernels import LATEST_ARITHMETIC, select_arithmetic
+from lightning_det.kernels.attention import operators
+from tests.kernels.accuracy import Draws, assert_meets_the_standard, errors, results
+
+OURS = "AttentionBackward"
+on_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="needs an H100 or its like"
+)
+pytestmark = [pytest.mark.gpu, on_hopper]
+
+
+def call(queries=200, keys=None, width=64, heads=2, key_heads=None, mask=None, arrange=None, attend=None, **options):
+    def case(draws):
+        sizes = [(heads, queries), *[(key_heads or heads, keys or queries)] * 2]
+        inputs = [draws.leaf(2, *size, width) for size in sizes]
+        given = mask(draws, queries, keys or queries) if mask else None
+        inputs = map(arrange, inputs) if arrange else inputs
+        return (attend or attention)(*inputs, given, enable_gqa=bool(key_heads), **options)
+
+    return case
+
+
+def padded(draws, queries, keys):
+    return (torch.arange(keys) < torch.tensor([keys, keys // 2])[:, None, None, None]).to(draws.device)
+
+
+def causal_and_padded(draws, queries, keys):
+    return padded(draws, queries, keys) & torch.ones(queries, keys, dtype=torch.bool, device=draws.device).tril()
+
+
+def window(draws, queries, keys):
+    return torch.ones(queries, keys, dtype=torch.bool, device=draws.device).tril(200).triu(-200)
+
+
+def with_a_hole(draws, queries, keys):
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=draws.device)
+    mask[256:384, 256:384] = False
+    return mask
+
+
+def scattered(draws, queries, keys):
+    return (draws.uniform(1, 2, keys, queries) < 0.5).to(draws.device).mT
+
+
+def bias(draws, queries, keys):
+    return draws.leaf(1, 2, queries, keys)
+
+
+def added(draws, queries, keys):
+    return draws.given(torch.where(causal_and_padded(draws, queries, keys), 0, -torch.inf))
+
+
+def split_off(tensor):
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def unaligned(tensor):
+    """PyTorch's own kernels cannot read it, so they get a copy."""
+    view = torch.cat([tensor, tensor], 3)[..., 3:67]
+    return view if torch.are_deterministic_algorithms_enabled() else view.contiguous()
+
+
+CASES = {
+    "plain": call(256),
+    "odd sizes": call(131, 77),
+    "one query": call(1, 300),
+    "two keys": call(300, 2),
+    "causal": call(333, is_causal=True),
+    "causal, more keys": call(100, 400, is_causal=True),
+    "causal, more queries": call(400, 100, is_causal=True),
+    "long": call(2100, 2050, 128),
+    "long, causal and grouped": call(2100, width=128, heads=6, key_heads=2, is_causal=True),
+    "several rounds of heads": call(130, heads=101, is_causal=True),
+    "scaled": call(scale=0.3),
+    "width 32": call(width=32),
+    "width 72": call(width=72, is_causal=True),
+    "heads split off": call(arrange=split_off, is_causal=True),
+    "long, heads split off": call(2048, width=128, arrange=split_off, is_causal=True),
+    "time first": call(arrange=lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)),
+    "part of a wider tensor": call(arrange=lambda x: torch.cat([x, x], 3)[..., 64:]),
+    "unaligned": call(arrange=unaligned),
+    "padded": call(500, mask=padded),
+    "causal and padded": call(700, width=128, mask=causal_and_padded),
+    "padded and grouped": call(500, heads=4, key_heads=1, mask=padded),
+    "window": call(900, mask=window),
+    "hole": call(700, mask=with_a_hole),
+    "scattered": call(150, 210, mask=scattered),
+    "bias": call(192, mask=bias),
+    "wide bias": call(130, 200, width=128, mask=bias),
+    "added mask": call(512, mask=added),
+}
+
+
+def node(case, dtype=torch.bfloat16):
+    return type(case(Draws(dtype)).grad_fn).__name__
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.bfloat16) for name in CASES), *((name, torch.float16) for name in ("causal", "long", "bias"))],
+    ids=str,
+)
+def test_meets_the_standard(name, dtype):
+    assert_meets_the_standard(CASES[name], dtype)
+    with deterministic_mode():
+        assert node(CASES[name], dtype) == OURS
+
+
+def test_a_slightly_wrong_gradient_does_not(monkeypatch):
+    launch = operators.launch
+
+    def spoiled(module, device, outputs, *args):
+        launch(module, device, outputs, *args)
+        if "backward" in module:
+            outputs[1][:, :, -1] = 0
+
+    monkeypatch.setattr(operators, "launch", spoiled)
+    with pytest.raises(AssertionError, match="errors"):
+        assert_meets_the_standard(CASES["plain"], torch.bfloat16)
+
+
+@pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.bfloat16).min], ids=str)
+def test_rows_that_see_no_key_follow_the_unfused_kernel(hidden):
+    def mask(draws, queries, keys):
+        shown = (torch.arange(queries)[:, None] % 150 > 129).expand(-1, keys).to(draws.device)
+        return shown if hidden is False else draws.given(torch.where(shown, 0, hidden))
+
+    case = call(300, mask=mask)
+    exact = results(case, Draws(torch.bfloat16, torch.float64))
+    with deterministic_mode(fill_uninitialized_memory=True):
+        found = results(case, Draws(torch.bfloat16))
+    assert max(errors(found, exact)) < 0.005
+    assert bool(found[0][:, :, :130].any()) == (hidden not in (False, -torch.inf))
+
+
+def kept_by_dropout(batch, heads, queries, keys, p):
+    """With equal scores, one-hot values show the mask. The draw does not depend on the inputs."""
+    query, key = (torch.zeros(batch, heads, size, 64, dtype=torch.bfloat16, device="cuda") for size in (queries, keys))
+    parts = []
+    for value in torch.eye(keys, dtype=torch.bfloat16, device="cuda").split(64, 1):
+        torch.manual_seed(1)
+        parts.append(attention(query, key, value.expand_as(key), dropout_p=p) != 0)
+    return torch.cat(parts, 3)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"mask": causal_and_padded}], ids=["plain", "causal", "masked"]
+)
+def test_dropout_uses_one_mask_in_both_passes(options):
+    def unfused(query, key, value, mask, is_causal=False, **_):
+        mask = keep.new_ones(320, 320).tril(0 if is_causal else 320) if mask is None else mask
+        return ((query @ key.mT / 8).where(mask, -torch.inf).softmax(3) * keep / 0.7) @ value
+
+    with deterministic_mode():
+        keep = kept_by_dropout(2, 2, 320, 320, 0.3)
+        exact = results(call(320, attend=unfused, **options), Draws(torch.bfloat16, torch.float64))
+        torch.manual_seed(1)
+        found, next_draw = (results(call(320, dropout_p=0.3, **options), Draws(torch.bfloat16)) for _ in range(2))
+    assert max(errors(found, exact)) < 0.005
+    assert min(errors(next_draw, exact)) > 0.1
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_is_independent_between_places(p):
+    with deterministic_mode():
+        noise = (kept_by_dropout(4, 8, 512, 512, p).double() - (1 - p)) / (p * (1 - p)) ** 0.5
+    rows = noise[:, :, ::2] * noise[:, :, 1::2]
+    products = [noise, rows, noise[..., ::2] * noise[..., 1::2], noise[:, ::2] * noise[:, 1::2], noise[:2] * noise[2:]]
+    for product in [*products, rows[..., ::2] * rows[..., 1::2]]:
+        assert abs(product.mean()) * product.numel() ** 0.5 < 4.5
+    # No two rows resemble each other more than chance allows, though a row does resemble itself.
+    likeness = noise @ noise.mT / 512
+    assert likeness.triu(1).abs().max() < 0.4 < likeness.diagonal(0, 2, 3).min()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout(reentrant):
+    def gradient(wrap):
+        torch.manual_seed(0)
+        x = Draws(torch.bfloat16).leaf(2, 2, 100, 64)
+        wrap(lambda x: attention(x, x, x, dropout_p=0.3), x).square().sum().backward()
+        return x.grad
+
+    with deterministic_mode():
+        assert torch.equal(
+            gradient(lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), gradient(lambda f, x: f(x))
+        )
+
+
+def test_other_calls_stay_with_pytorch():
+    with deterministic_mode():
+        assert node(call()) == OURS
+        assert OURS not in (node(call(), torch.float32), node(call(width=256)), node(call(arrange=lambda x: x[0])))
+        assert results(call(0), Draws(torch.bfloat16))[1].shape == (2, 2, 0, 64)
+        with sdpa_kernel(SDPBackend.MATH):
+            assert node(call()) != OURS
+        with pytest.raises(RuntimeError):
+            node(call(mask=lambda draws, queries, keys: padded(draws, queries, keys + 1)))
+        select_arithmetic(1)
+        assert node(call()) != OURS
+    select_arithmetic(LATEST_ARITHMETIC)
+    assert node(call()) != OURS
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
+def test_results_lie_in_memory_as_the_inputs_do(order):
+    x = torch.empty_permuted((2, 3, 50, 64), order, dtype=torch.bfloat16, device="cuda").normal_().requires_grad_()
+    with deterministic_mode():
+        output = attention(x, x.detach(), x.detach())
+        assert output.stride() == torch.autograd.grad(output.sum(), x)[0].stride() == x.stride()
+
+
+def test_calls_of_one_shape_do_not_mistake_each_other():
+    """Launches are remembered, and each of these needs its own."""
+    masks = [None, padded, added, lambda draws, *sizes: draws.normal(1, 2, *sizes), bias]
+    for mask in masks * 2:
+        assert_meets_the_standard(call(192, mask=mask), torch.bfloat16)
+
+
+def test_differentiating_twice_is_refused():
+    x = Draws(torch.bfloat16).leaf(2, 2, 200, 64)
+    with deterministic_mode():
+        [grad] = torch.autograd.grad(attention(x, x, x).square().sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="differentiate twice"):
+            grad.sum().backward()
+
+
+def test_autocast_reaches_it():
+    with deterministic_mode(), torch.autocast("cuda", torch.bfloat16):
+        assert node(call(), torch.float32) == OURS
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["heads split off", "causal and padded", "bias"])
+def test_compiled_calls_give_the_same_bits(name, dynamic, monkeypatch):
+    torch.compiler.reset()
+    with deterministic_mode():
+        expected = results(CASES[name], Draws(torch.bfloat16))
+        monkeypatch.setitem(globals(), "attention", torch.compile(attention, fullgraph=True, dynamic=dynamic))
+        assert all(map(torch.equal, results(CASES[name], Draws(torch.bfloat16)), expected))
+
+
+def test_compiled_code_follows_the_arithmetic():
+    case = call(attend=torch.compile(lambda *inputs, **options: attention(*inputs, **options)))
+    torch.compiler.reset()
+    found = []
+    with deterministic_mode():
+        for version in (2, 1, 2):
+            select_arithmetic(version)
+            found.append(results(case, Draws(torch.bfloat16)))
+            assert all(map(torch.equal, found[-1], results(call(), Draws(torch.bfloat16))))
+    assert not all(map(torch.equal, *found[:2]))
+
+
+def test_compiled_dropout_follows_the_generator():
+    case = call(attend=torch.compile(lambda *inputs, **options: attention(*inputs, **options)), dropout_p=0.2)
+    torch.compiler.reset()
+    found = []
+    with deterministic_mode():
+        for seed in (0, 0, 1):
+            torch.manual_seed(seed)
+            found.append(results(case, Draws(torch.bfloat16)))
+    assert all(map(torch.equal, *found[:2]))
+    assert not any(map(torch.equal, *found[1:]))
+
+
+def test_it_can_be_captured_in_a_graph():
+    x = Draws(torch.bfloat16).leaf(2, 2, 200, 64)
+    mask = causal_and_padded(Draws(torch.bfloat16), 200, 200)
+
+    def step():
+        return torch.autograd.grad(attention(x, x, x, mask).square().sum(), x)[0]
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with deterministic_mode(), torch.cuda.stream(stream):
+        before = step()
+        with torch.cuda.graph(graph, stream=stream):
+            captured = step()
+        mask.fill_(True)
+        graph.replay()
+        assert torch.equal(captured, step())
+        assert not torch.equal(captured, before)
