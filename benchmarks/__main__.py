@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import fingerprint, kernels, long_runs, metrics, steps, summation
+from benchmarks import fingerprint, kernels, long_runs, metrics, steps, summation, zoo_steps
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
@@ -19,7 +19,7 @@ ON_CPU = {
     "ddp": summation.on_three_ranks,
 }
 ON_GPU = {
-    "gpu-steps": steps.on_gpu,
+    "gpu-steps": zoo_steps.measure,
     "gpu-compiled": steps.compiled,
     "gpu-fingerprint": fingerprint.on_gpu,
     "gpu-metrics": partial(metrics.measure, "cuda"),

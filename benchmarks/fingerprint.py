@@ -5,7 +5,8 @@ import itertools
 import torch
 import xxhash
 
-from benchmarks.timing import OURS, alternate, report
+from benchmarks import zoo
+from benchmarks.timing import OURS, alternate, report, seconds_a_call, take_turns
 from lightning_det.fingerprint import Hasher
 
 
@@ -31,6 +32,7 @@ def on_gpu() -> None:
     _one_large_tensor()
     _many_parameters()
     _channels_last_weights()
+    _host_time_of_a_step()
 
 
 def _one_large_tensor() -> None:
@@ -77,3 +79,20 @@ def _channels_last_weights() -> None:
         "channels-last": lambda: strided_hasher.submit(strided),
     }
     report("Fingerprints of 48 convolution weights", alternate(contenders, 10, torch.cuda.synchronize))
+
+
+def _host_time_of_a_step() -> None:
+    learner, batch = zoo.build("ResNet-50")
+    optimizer = learner.configure_optimizers()
+    learner.training_step(batch).backward()
+    optimizer.step()
+    moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
+    lists = [[*learner.parameters(), *learner.buffers(), *moments], [weight.grad for weight in learner.parameters()]]
+    hashers = [Hasher() for _ in lists]
+
+    def host_seconds(hashers: list[Hasher]) -> float:
+        torch.cuda.synchronize()
+        return seconds_a_call(lambda: list(map(Hasher.submit, hashers, lists)))
+
+    measures = {"planning anew": lambda: host_seconds([Hasher(), Hasher()]), OURS: lambda: host_seconds(hashers)}
+    report(f"Host time to submit ResNet-50's {sum(map(len, lists))} tensors", take_turns(measures, 51))

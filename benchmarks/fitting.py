@@ -8,6 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,7 @@ from lightning_det import Deterministic, deterministic_mode
 
 STOCK, FLAG = "Trainer()", "Trainer(deterministic=True)"
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+ON_GPU = {"accelerator": "cuda", "precision": "bf16-mixed"}
 WARM_UP_STEPS = 4
 
 
@@ -28,12 +30,22 @@ class Learner(pl.LightningModule):
         return self.loss(self.net, *batch)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimizer_class(self.parameters(), lr=1e-4)
+        return self.optimizer_class(self.parameters(), lr=1e-5)
 
 
 def repeating(*batch: Tensor, steps: int = 1000) -> DataLoader:
     """A batch that is ready, so that loading hides no cost."""
     return DataLoader([batch] * steps, batch_size=None)
+
+
+class StaysOnTheGpu(SingleDeviceStrategy):
+    """Moving a large model and its optimizer to the host after each fit would take longer than the fit."""
+
+    def __init__(self) -> None:
+        super().__init__("cuda:0")
+
+    def teardown(self) -> None:
+        self.optimizers = []
 
 
 class Stopwatch(pl.Callback):
@@ -53,6 +65,8 @@ def fit(contender: str, model: pl.LightningModule, loader: DataLoader, ckpt_path
     stock_kernels = deterministic_mode(kernels=False, fill_uninitialized_memory=True)
     with tempfile.TemporaryDirectory() as root, nullcontext() if contender == STOCK else stock_kernels:
         options = {"accelerator": "cpu", "devices": 1, "default_root_dir": root, "callbacks": [], **QUIET, **options}
+        if options["accelerator"] == "cuda":
+            options["strategy"] = StaysOnTheGpu()
         if contender == OURS:
             options["callbacks"] = [*options["callbacks"], Deterministic()]
         elif contender == FLAG:

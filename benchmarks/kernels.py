@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks import attention
 from benchmarks import kernels_operators as operators
 from benchmarks.kernels_operators import Workload, indices, values, with_backward
 from benchmarks.timing import OURS, Mode, report, seconds_under, take_turns
@@ -32,6 +33,11 @@ TARGETS = {
     "GAT step": 1.10,
     "segmentation step, ResNet-50": 1.15,
     "segmentation step, 3 layers": 1.15,
+    "scatter_add_, 10k x 64 into 1k": 2,
+    "scatter_add_, 100k x 64 into 10k": 2,
+    "ctc_loss": 2,
+    "deform_conv2d": 2,
+    **{attention.title(*call): 1.2 for call in attention.CALLS},
 }
 
 
@@ -111,7 +117,7 @@ def dropout() -> Iterator[tuple[str, Workload]]:
 
 
 GROUPS = (
-    *(scatter, graphs, segmentation, dropout),
+    *(attention.attention, scatter, graphs, segmentation, dropout),
     *(operators.pooling, operators.resampling, operators.losses),
     *(operators.indexed, operators.sparse, operators.statistics, operators.vision),
 )

@@ -110,8 +110,8 @@ def vision() -> Iterator[tuple[str, Workload]]:
     yield "deform_conv2d", with_backward(ops.deform_conv2d, image, values(2, 18, 46, 46), values(32, 32, 3, 3))
     corners = torch.rand(2, 128, 2, device="cuda") * 24
     boxes = list(torch.cat([corners, corners + 20], 2))
-    for name in ("roi_pool", "ps_roi_pool", "ps_roi_align"):
+    for name in ("roi_align", "roi_pool", "ps_roi_pool", "ps_roi_align"):
         yield name, _on(image.shape, getattr(ops, name), boxes, 4)
-    # In deterministic mode, torchvision's function of this name compiles a decomposition of its own.
-    numbered = torch.cat([F.pad(part, (1, 0), value=number) for number, part in enumerate(boxes)])
-    yield "roi_align", _on(image.shape, torch.ops.torchvision.roi_align, numbered, 1.0, 4, 4, -1, False)
+    corners = torch.rand(2, 4, 512, 2, device="cuda")
+    boxes = list(torch.cat([corners[0] * 170, corners[0] * 170 + 10 + corners[1] * 20], 2))
+    yield "roi_align, 2,048 boxes", _on((4, 256, 200, 200), ops.roi_align, boxes, 7, sampling_ratio=2)
