@@ -63,8 +63,9 @@ def _has_triton(device: torch.device) -> bool:
         torch.cuda.synchronize(device)
         warnings.warn(
             f"lightning_det: its Triton kernels cannot run ({type(error).__name__}: {error}), so attention, "
-            "grid_sample and torchvision's operators take slower routes. Those repeat too, but round differently: a "
-            "run cannot be resumed exactly where Triton works. For full speed, install Triton and a C compiler.",
+            "grid_sample, ctc_loss and torchvision's operators take slower routes. Those repeat too, but round "
+            "differently, so the run cannot be resumed exactly where Triton works. For full speed, install Triton and "
+            "a C compiler.",
             stacklevel=2,
         )
         return False

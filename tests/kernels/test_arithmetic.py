@@ -52,8 +52,7 @@ def test_without_triton_it_warns_once_and_takes_the_older_routes(monkeypatch, re
     select_arithmetic(2)
     monkeypatch.setattr(launching, "_has_triton", functools.cache(launching._has_triton.__wrapped__))
     monkeypatch.setitem(sys.modules, "lightning_det.kernels.probe_triton", None)
-    # The new ctc_loss needs no Triton.
-    assert [name for name, digest in digests().items() if digest != older[name]] == ["ctc_loss"]
+    assert digests() == older
     assert sum("round differently" in str(warning.message) for warning in recwarn) == 1
 
 

@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from lightning_det import deterministic_mode
 from lightning_det.kernels import ctc
 from tests.kernels.accuracy import Draws, assert_meets_the_standard, errors, results
+
+pytestmark = pytest.mark.gpu
 
 
 def loss(durations, lengths, times=30, classes=6, joined=False, blank=0, dtype=torch.int64, **options):
@@ -28,31 +31,36 @@ CASES = {
     "no labels": loss((30, 4), (0, 0)),
     "no labels, end to end": loss((30, 4), (0, 0), joined=True),
     "no input": loss((30, 0), (3, 0)),
+    "many classes": loss((30, 29), (9, 1), classes=700),
     "long": loss((400, 333), (80, 130), times=400, classes=32),
 }
 
 
-def largest_error(name, device, replaced):
-    exact = results(CASES[name], Draws(torch.float64, device="cpu"))
-    with replaced() as served:
-        found = results(CASES[name], Draws(torch.float64, device=device))
-    assert served["_ctc_loss_backward"]
+def largest_error(case):
+    exact = results(case, Draws(torch.float64, device="cpu"))
+    with deterministic_mode(fill_uninitialized_memory=True):
+        found = results(case, Draws(torch.float64))
     return torch.tensor(errors([tensor.cpu() for tensor in found], exact)).max()
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_pytorch(name, device, replaced, monkeypatch):
+def test_agrees_with_the_cpu_without_a_round_trip(name, monkeypatch):
     monkeypatch.setattr(ctc, "on_host", None)
-    assert largest_error(name, device, replaced) < 1e-11
+    assert largest_error(CASES[name]) < 1e-11
 
 
-def test_a_problem_that_is_not_reversed_does_not(device, replaced, monkeypatch):
-    mirrored = ctc._mirrored
-    monkeypatch.setattr(ctc, "_mirrored", lambda lengths, size: mirrored(lengths, size)[:, ::-1])
-    assert not largest_error("rows", device, replaced) < 0.01
+def test_the_gradient_for_another_blank_does_not(monkeypatch):
+    launch = ctc.launch
+    monkeypatch.setattr(ctc, "launch", lambda *args: launch(*args[:-2], 1, args[-1]))
+    assert largest_error(CASES["rows"]) > 0.01
 
 
-@pytest.mark.gpu
+def test_a_target_that_is_too_long_makes_the_round_trip(monkeypatch):
+    monkeypatch.setattr(ctc, "_LONGEST_TARGET", 6)
+    monkeypatch.setattr(ctc, "launch", None)
+    assert largest_error(CASES["rows"]) < 1e-11
+
+
 @pytest.mark.parametrize("name", ["rows", "long"])
 def test_meets_the_standard(name):
     assert_meets_the_standard(CASES[name], torch.float32)
