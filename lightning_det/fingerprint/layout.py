@@ -62,7 +62,7 @@ def _properties(tensors: Sequence[Tensor]) -> list[list[object]]:
 
 def _guard(tensors: Sequence[Tensor]) -> Any:
     """The compiler's check of types, dispatch keys, dtypes, devices, shapes and strides, all in one call of C++."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

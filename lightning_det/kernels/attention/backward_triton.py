@@ -26,8 +26,8 @@ def launch(
     grads: list[Tensor], results: list[Tensor], grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
     mask: Tensor | None, seeds: Tensor | None, dropout: float, causal: bool, scale: float,
 ) -> None:  # fmt: skip
-    output, statistics, summary = results if mask is not None else (*results, None)
-    of_query, of_key, of_value, of_mask = grads if len(grads) > 3 else (*grads, None)
+    (output, statistics), summary = results[:2], None if mask is None else results[2]
+    (of_query, of_key, of_value), of_mask = grads[:3], grads[3] if len(grads) > 3 else None
     records = None if summary is None else summary.shape
     problem = Problem(query.shape, key.shape, query.dtype, query.device, records, dropout, causal, scale)
     by_query, by_key = (of_query, query, output, grad), (of_key, of_value, key, value)

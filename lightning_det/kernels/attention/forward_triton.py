@@ -19,7 +19,7 @@ def launch(
     results: list[Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seeds: Tensor | None,
     dropout: float, causal: bool, scale: float,
 ) -> None:  # fmt: skip
-    output, statistics, summary = results if mask is not None else (*results, None)
+    (output, statistics), summary = results[:2], None if mask is None else results[2]
     records = None
     if mask is not None and summary is not None:
         records = summary.shape
