@@ -1,23 +1,23 @@
 """The deterministic kernels against PyTorch's, on a GPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks import attention
 from benchmarks import kernels_operators as operators
 from benchmarks.kernels_operators import Workload, indices, values, with_backward
-from benchmarks.timing import OURS, report, seconds_a_call, take_turns
+from benchmarks.timing import OURS, Mode, report, seconds_under, take_turns
 from lightning_det import deterministic_mode
 
 NODES, EDGES = 169_343, 2_315_598
 ROUNDS = 7
 SECONDS_A_SAMPLE = 0.01
 
-Mode = Callable[[], AbstractContextManager[object]]
 MODES: dict[str, Mode] = {
     "nondeterministic": nullcontext,
     OURS: partial(deterministic_mode, portable_dropout=True),
@@ -33,6 +33,11 @@ TARGETS = {
     "GAT step": 1.10,
     "segmentation step, ResNet-50": 1.15,
     "segmentation step, 3 layers": 1.15,
+    "scatter_add_, 10k x 64 into 1k": 2,
+    "scatter_add_, 100k x 64 into 10k": 2,
+    "ctc_loss": 2,
+    "deform_conv2d": 2,
+    **{attention.title(*call): 1.2 for call in attention.CALLS},
 }
 
 
@@ -112,17 +117,10 @@ def dropout() -> Iterator[tuple[str, Workload]]:
 
 
 GROUPS = (
-    *(scatter, graphs, segmentation, dropout),
+    *(attention.attention, scatter, graphs, segmentation, dropout),
     *(operators.pooling, operators.resampling, operators.losses),
     *(operators.indexed, operators.sparse, operators.statistics, operators.vision),
 )
-
-
-def _seconds_under(mode: Mode, workload: Workload, calls: int) -> float:
-    """Changing the mode is not timed, and neither is the first call after it."""
-    with mode():
-        workload()
-        return seconds_a_call(workload, calls, torch.cuda.synchronize)
 
 
 def measure(group: Callable[[], Iterator[tuple[str, Workload]]]) -> None:
@@ -131,8 +129,8 @@ def measure(group: Callable[[], Iterator[tuple[str, Workload]]]) -> None:
         measures = {}
         for name, mode in MODES.items():
             try:
-                calls = max(1, round(SECONDS_A_SAMPLE / _seconds_under(mode, workload, 1)))
-                measures[name] = partial(_seconds_under, mode, workload, calls)
+                calls = max(1, round(SECONDS_A_SAMPLE / seconds_under(mode, workload, 1, torch.cuda.synchronize)))
+                measures[name] = partial(seconds_under, mode, workload, calls, torch.cuda.synchronize)
             except RuntimeError as error:
                 if name == OURS or "does not have a deterministic" not in str(error):
                     raise
