@@ -8,12 +8,13 @@ from functools import partial
 
 import torch
 
-from benchmarks import fingerprint, kernels, long_runs, metrics, steps, summation, zoo_steps
+from benchmarks import fingerprint, kernels, large_data, long_runs, metrics, steps, summation, zoo_steps
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
     "cpu-fingerprint": fingerprint.on_host,
     "cpu-metrics": partial(metrics.measure, "cpu"),
+    "large-data": large_data.large_data,
     "ledger": long_runs.ledger,
     "long-epoch": long_runs.long_epoch,
     "ddp": summation.on_three_ranks,

@@ -11,7 +11,7 @@ from lightning_det.objects.keys import KEY_VERSION
 ENTRY_KEY = "lightning_det"
 FORMATS = {"checkpoint": 2, "fingerprint": FINGERPRINT_VERSION, "keys": KEY_VERSION, "ledger": LEDGER_VERSION}
 _KEYS = ("formats", "writer", "seed", "world_size", "inexact", "ledger", "ranks")
-_SNAPSHOT_KEYS = ("position", "data", "digests", "tensors", "generators", "gradients", "logged", "batch_end")
+_SNAPSHOT_KEYS = ("position", "digests", "tensors")
 
 Entry = dict[str, Any]
 
@@ -30,7 +30,8 @@ def entry_in(checkpoint: dict[str, Any], path: Any) -> Entry | None:
     lacking = [key for key in _KEYS if key not in entry] or ["the state of any rank"] * (not any(entry["ranks"]))
     _refuse_if(lacking, path)
     entry = _from_format_1(entry) if entry["formats"].get("checkpoint") == 1 else entry
-    _refuse_if([key for own in filter(None, entry["ranks"]) for key in _SNAPSHOT_KEYS if key not in own["now"]], path)
+    needed = (*_SNAPSHOT_KEYS, *entry.get("components", ()))
+    _refuse_if([key for own in filter(None, entry["ranks"]) for key in needed if key not in own["now"]], path)
     return entry
 
 
@@ -45,13 +46,18 @@ def _refuse_if(lacking: list[str], path: Any) -> None:
 def _from_format_1(entry: Entry) -> Entry:
     def snapshot(old: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in old.items() if name != "seal"}
-        added = {"rewind": {}, "batch_end": None, "digests": old["seal"], "validated": old["position"]["validated"]}
+        added = {"rewind": {}, "digests": old["seal"], "validated": old["position"]["validated"]}
         return added | kept
 
     ranks = [
         own and own | {key: own[key] and snapshot(own[key]) for key in ("now", "extended")} for own in entry["ranks"]
     ]
-    return entry | {"branches": [], "formats": entry["formats"] | {"checkpoint": 2}, "ranks": ranks}
+    return entry | {
+        "branches": [],
+        "components": ["data", "generators"],
+        "formats": entry["formats"] | {"checkpoint": 2},
+        "ranks": ranks,
+    }
 
 
 def segment_of(entry: Entry) -> Segment | None:

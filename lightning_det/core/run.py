@@ -78,7 +78,7 @@ class Run:
         self.bookmarks = bookmarks = Bookmarks(phases, components, recorder, extra)
         coverage = Coverage(tensors)
         self.steps = Steps(loop, recorder, ledger, coverage, generators, gradients, lambda: bookmarks.is_stopping)
-        self.saving = Saving(host, loop, ranks, seeding, recorder, ledger, bookmarks, extra, self._branches)
+        self.saving = Saving(host, loop, ranks, seeding, recorder, ledger, components, bookmarks, extra, self._branches)
         check = RestoreCheck(host, recorder, self._ignored)
         self.resuming = Resuming(
             host=host,

@@ -11,6 +11,7 @@ from lightning_det.core.host import Host, Loop
 from lightning_det.core.ledger import Ledger
 from lightning_det.core.phases import Phase, Point
 from lightning_det.core.seeding import Seeding
+from lightning_det.core.snapshots import Components
 from lightning_det.ledger.record import VALIDATION
 from lightning_det.ledger.recorder import Recorder
 from lightning_det.ledger.tensors import State
@@ -27,6 +28,7 @@ class Saving:
     seeding: Seeding
     recorder: Recorder
     ledger: Ledger
+    components: Components
     bookmarks: Bookmarks
     extra_tensors: ExtraTensors
     branches: Branches
@@ -64,6 +66,7 @@ class Saving:
             "formats": FORMATS | {"keys": self.seeding.seeds.version},
             "writer": self.writer,
             "seed": self.seeding.seeds.shared,
+            "components": self.components.names,
             "world_size": self.ranks.size,
             "inexact": after_exception or point.flaw or host.flaw,
             "branches": list(self.branches.names),

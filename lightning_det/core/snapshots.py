@@ -24,6 +24,10 @@ class Components:
         self.set_aside_by_validation += [name] * set_aside
         self.never_rewound += [name] * (not rewound)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._components)
+
     def take(self, point: Point, names: Collection[str] | None = None) -> Snapshot:
         with self._phases.capturing(point):
             return {

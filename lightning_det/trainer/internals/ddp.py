@@ -59,7 +59,7 @@ class DDPState:
     def note_model(self) -> None:
         """Lists the parameters as DDP numbers them, before any hook freezes one."""
         if isinstance(model := self._strategy.model, DistributedDataParallel) and model.find_unused_parameters:
-            self._reduced = model._build_parameters_for_reducer()[0]
+            self._reduced = model._build_params_for_reducer()[0]
 
     def state_dict(self) -> dict[str, Any] | None:
         model = self._strategy.model
