@@ -7,7 +7,7 @@ LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
 LIGHTNING_TESTS ?= loops checkpointing callbacks
 LIGHTNING_JOBS ?= 2
 
-.PHONY: demo lint test test-slow test-old test-libraries test-horovod test-lightning soak bench
+.PHONY: demo lint test test-slow test-old test-libraries test-horovod test-slurm test-lightning soak bench
 
 # Compiling every module would take most of the time. Python compiles those that it imports, and keeps them.
 $(VENV)/demo-ready: requirements-demo.txt pyproject.toml
@@ -70,6 +70,9 @@ $(VENV)/horovod/ready: | $(VENV)/ready
 test-horovod: $(VENV)/horovod/ready
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m horovod
 
+test-slurm: $(VENV)/ready
+	$(PYTEST) -n 0 -m slurm
+
 # Lightning's own tests, with the callback added. No source distribution holds them, so they come from its repository,
 # at the tag of the installed version.
 UPSTREAM = $(abspath $(VENV))/upstream/$(LIGHTNING_VERSION)
@@ -85,9 +88,9 @@ SOAK = $(PYTEST) -n 0 -s --timeout 0
 
 soak: $(VENV)/ready
 	KILLS=100 $(SOAK) tests/trainer/test_kills.py
-	STOPS=100 $(SOAK) tests/trainer/test_kills.py -k stop
+	STOPS=100 $(SOAK) -m "" tests/trainer/test_stop_soak.py
 	PROGRAMS=3000 $(SOAK) tests/differential/test_no_harm.py
-	HISTORIES=500 $(SOAK) tests/core -k histories
+	HISTORIES=500 $(SOAK) tests/core/test_histories.py
 
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -47,6 +47,8 @@ class Streamed(IterableDataset):
         self.rows = Indexed(row, contents)
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor]]:
+        if isinstance(self.rows.contents, deque):
+            self.rows.contents.rotate()  # a buffer changes as the run goes on
         return map(self.rows.__getitem__, range(len(self.rows)))
 
 

@@ -1,5 +1,6 @@
 """Points that a checkpoint saved later will resume from, and the choice between them and the present."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from lightning_det.core.phases import ENDING_VALIDATION, Phase, Phases, Point
@@ -28,6 +29,7 @@ class Bookmarks:
         self._before_validation: _Bookmark | None = None
         self._before_stop: _Bookmark | None = None
         self._after_end: _Bookmark | None = None
+        self._before_closing: Snapshot = {}
 
     @property
     def run_has_ended(self) -> bool:
@@ -53,6 +55,12 @@ class Bookmarks:
         self._before_validation = None
         self._after_end = _Bookmark(self._components.take(Point(Phase.TRAIN_END)), self._recorder.state(), {})
 
+    def note_closing(self) -> None:
+        """Closing moves the generators on, and a script that has caught a stop may save afterwards."""
+        if not self._after_end:
+            with suppress(RuntimeError):  # the device may be broken
+                self._before_closing = self._components.take(Point(self._phases.current), ["generators"])
+
     def _bookmark(self, room: int) -> _Bookmark:
         snapshot = self._components.take(Point(self._phases.current, is_bookmark=True))
         return _Bookmark(snapshot, self._recorder.state(), self._extra.copy_within(room))
@@ -69,7 +77,7 @@ class Bookmarks:
         elif point.phase is Phase.VALIDATION and before:
             return self._rewound(before, point, state, tensors)
         else:
-            taken = self._components.take(point)
+            taken = self._components.take(point) | self._before_closing
             if point.phase in ENDING_VALIDATION and before:
                 taken |= {name: before.snapshot[name] for name in self._components.set_aside_by_validation}
         return self._completed(taken, point, state, tensors)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_det.data.keyed_batches import KeyedBatches, Task
 from lightning_det.data.keying import PassKeys
-from lightning_det.data.worker_signals import outlast_stop_signals
+from lightning_det.data.worker_signals import outlast_stop_signals, starting_workers
 
 
 def stop_workers(loader: DataLoader) -> None:
@@ -65,7 +65,8 @@ class BatchLoader:
     def start(self, tasks: Iterator[Task], keys: PassKeys) -> Iterator[Any]:
         self._tasks.current = tasks
         self._worker_seeds.manual_seed(keys.workers(persistent=self._loader.persistent_workers))
-        return iter(self._loader)
+        with starting_workers(self._loader):
+            return iter(self._loader)
 
     def stop_workers(self) -> None:
         stop_workers(self._loader)

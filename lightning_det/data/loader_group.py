@@ -21,6 +21,7 @@ class LoaderGroup:
         self.pulled = 0
         self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=_LOOK_BACK)
         self._is_resuming = False
+        self._keys_as_used: dict[str, int] | None = None
 
     def attach(self, loaders: Sequence[Any]) -> None:
         """A loader that is given again keeps what it has carried so far."""
@@ -63,10 +64,13 @@ class LoaderGroup:
 
     def use_up_generators(self) -> None:
         """Keyed use leaves a generator as it was, and a later fit that is given it again would repeat this one."""
+        self._keys_as_used = self.stored_keys()
         for generator in {id(item): item for item in self.keyed_generators().values()}.values():
             skip_one(generator)
 
     def stored_keys(self) -> dict[str, int]:
+        if self._keys_as_used is not None:  # a script may save after the fit
+            return self._keys_as_used
         self.surroundings.generator_keys.follow(self.keyed_generators())
         return dict(self.surroundings.generator_keys.keys)
 

@@ -3,7 +3,7 @@
 A value that the objects were built with is stored as a reference, so that it is the same object after a resume.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,12 +43,13 @@ class Changes:
     def _known(self) -> dict[tuple[Any, ...], Any]:
         return {(name,): value for name, value in self._named().items()} | self._as_built
 
-    def pack(self, values: Mapping[Place, Any]) -> Packed:
+    def pack(self, values: Mapping[Place, Any], frugal: Container[Place] = ()) -> Packed:
+        """The `frugal` places may hold a buffer of samples, which is not worth the time."""
         packed = Packed()
         references = _References(self._known() if values else {}, self.built)
         for place, value in values.items():
             try:
-                packed.values[place] = _DELETED if value is ABSENT else references.pack(place, value)
+                packed.values[place] = _DELETED if value is ABSENT else references.pack(place, value, place in frugal)
             except NotPlainError as error:
                 packed.failures[place] = error
         return packed
@@ -84,22 +85,27 @@ class Changes:
 
 class _References:
     def __init__(self, known: Mapping[tuple[Any, ...], Any], built: Baseline) -> None:
-        self._built = built
+        self._built, self._frugal = built, False
         self._ways = {id(value): way for way, value in reversed(list(known.items()))}
         self._storages = {key: way for way, value in reversed(list(known.items())) if (key := _storage_of(value))}
 
-    def pack(self, place: Place, value: Any) -> Any:
+    def pack(self, place: Place, value: Any, frugal: bool) -> Any:
+        self._frugal = frugal
         if type(value) in SCALARS:
             return pack(value)
         if value is self._built.earlier(place):
             return "reference", place, self._contents(value) if isinstance(value, REFILLABLE) else None, None
-        packed = pack(value, _LARGEST_BYTES, self._refer)
+        packed = pack(value, _LARGEST_BYTES, self._refer, frugal=self._frugal)
         self._ways.setdefault(id(value), ("now", *place))
         return packed
 
     def _contents(self, value: Any) -> Any:
-        plain = dict(value) if isinstance(value, dict) else value  # a subclass is refilled, and so keeps its type
-        return pack(plain, _LARGEST_BYTES, lambda item: None if item is value else self._refer(item))
+        plain = (
+            dict(value) if isinstance(value, dict) and type(value) is not dict else value
+        )  # a subclass is refilled, and so keeps its type
+        return pack(
+            plain, _LARGEST_BYTES, lambda item: None if item is value else self._refer(item), frugal=self._frugal
+        )
 
     def _refer(self, value: Any) -> Any:
         if way := self._ways.get(id(value)):

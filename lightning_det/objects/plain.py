@@ -23,37 +23,44 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (OrderedDict, Count
 _BY_TEXT: dict[type, Any] = {datetime: datetime.isoformat, complex: repr, torch.dtype: str, torch.device: str}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _DEEPEST = 32
+_FRUGAL_PARTS = 32_768
+_PARTS_OF_A_TENSOR = 64
 
 
 class NotPlainError(Exception):
     """The value holds something that has no plain form, or is larger than allowed."""
 
 
-def pack(value: Any, limit: float = float("inf"), refer: Callable[[Any], Any] | None = None) -> Any:
+def pack(
+    value: Any, limit: float = float("inf"), refer: Callable[[Any], Any] | None = None, *, frugal: bool = False
+) -> Any:
     """A copy of at most `limit` bytes. Lists, dicts and scalars stay as they are; all else is a tagged tuple.
 
-    `refer` may give a "reference" to stand for a value, which `unpack` then hands to `resolve`.
+    `refer` may give a "reference" to stand for a value, which `unpack` then hands to `resolve`. A `frugal` copy is
+    refused at once where the value has so many parts that copying and saving them would take long.
     """
     try:
-        return _Packer(limit, refer).pack(value, 0)
+        return _Packer(limit, refer, _FRUGAL_PARTS if frugal else float("inf")).pack(value, 0)
     except RuntimeError as error:  # another thread is changing it, or references lead in a circle
         raise NotPlainError(f"it cannot be read ({error})") from error
 
 
 class _Packer:
-    def __init__(self, limit: float, refer: Callable[[Any], Any] | None) -> None:
-        self._left, self._refer = limit, refer
+    def __init__(self, limit: float, refer: Callable[[Any], Any] | None, parts: float) -> None:
+        self._left, self._refer, self._parts_left = limit, refer, parts
 
-    def _spend(self, size: int) -> None:
+    def _spend(self, size: int, parts: int = 0) -> None:
         self._left -= size
-        if self._left < 0:
+        self._parts_left -= parts
+        if self._left < 0 or self._parts_left < 0:
             raise NotPlainError("it is too large")
 
     def _items(self, items: Any, depth: int) -> list[Any]:
         self._spend(8 * len(items))
-        items = list(items)
         if _SCALARS.issuperset(map(type, items)):
-            return items
+            return list(items)
+        self._spend(0, len(items))
+        items = list(items)
         return [self.pack(item, depth + 1) for item in items]
 
     def pack(self, value: Any, depth: int) -> Any:
@@ -90,10 +97,10 @@ class _Packer:
         if isinstance(value, Path):
             return "path", str(value)
         if kind is torch.Tensor:
-            self._spend(value.numel() * value.element_size() + 256)
+            self._spend(value.numel() * value.element_size() + 256, _PARTS_OF_A_TENSOR)
             return "tensor", value.detach().clone(), value.device.type != "cpu"
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
-            self._spend(value.nbytes)
+            self._spend(value.nbytes, _PARTS_OF_A_TENSOR)
             raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
             return "array", raw, value.dtype.str, list(value.shape) if kind is np.ndarray else None
         if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):

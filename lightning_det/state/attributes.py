@@ -107,7 +107,9 @@ class Attributes:
             for place, value in values.items()
             if place in seen or (value is not ABSENT and (isinstance(value, dict) or built.differs(place, value)))
         }
-        packed = self._changes.pack(values)
+        packed = self._changes.pack(
+            values, {place for place in seen if place not in reset and values.get(place) is built.earlier(place)}
+        )
         is_list = {place: isinstance(values[place], list | dict) and place in reset for place in packed.failures}
         for place, error in packed.failures.items():
             if place in seen or is_list[place]:

@@ -259,6 +259,7 @@ class Fit:
     def close(self) -> None:
         self.patches.remove()
         self.gradients.close()
+        self.run.bookmarks.note_closing()
         self.loading.close()
         self.run.close()
         self._closing.close()  # last, as it may have to wait

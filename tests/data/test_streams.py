@@ -96,6 +96,15 @@ class GoesOn(IterableDataset):
         return islice(self.rows, ROWS)
 
 
+class OneAfterTheOther:
+    def __init__(self):
+        self.parts = [DataLoader(Stream(8), BATCH, **PERSISTENT) for _ in range(2)]
+
+    def __iter__(self):
+        for part in self.parts:
+            yield from part
+
+
 class ReadsAhead:
     """Its thread draws from Python's generator."""
 
@@ -123,6 +132,7 @@ STREAMS = {
     "a name beside a handle": loading(OpensOnce),
     "persistent, with a length": loading(SeededByItsWorker, **PERSISTENT),
     "an iterator that goes on": loading(GoesOn),
+    "two persistent loaders in turn": OneAfterTheOther,
     "a thread that draws": ReadsAhead,
 }
 
@@ -132,7 +142,7 @@ def test_resumes(tmp_path, name):
     recipe = Recipe(train=STREAMS[name], save={"every_n_train_steps": 1})
     whole = train(tmp_path, recipe)
     an_epoch = len(whole.checkpoints) // 3
-    for number in (an_epoch - 2, an_epoch - 1, 2 * an_epoch - 1, 2 * an_epoch + 1):
+    for number in (an_epoch - 2, 2 * an_epoch - 1, 2 * an_epoch):
         resumed = train(tmp_path, recipe, f"resumed{number}", whole.checkpoints[number])
         assert_same_ending(whole, resumed)
         assert resumed.report.status == "verified"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_det.objects.assignments import assigned_in, methods_of
-from lightning_det.objects.baseline import ABSENT, Baseline, Place, holders_in, tables_of
+from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, holders_in, tables_of
 from lightning_det.objects.changes import Changes
 from lightning_det.objects.generators import Generators, set_state
 from lightning_det.objects.plain import pack, unpack
@@ -45,12 +45,14 @@ class Carried:
         built = self._changes.built
         # Shared memory is the main process's way to reach the workers, and only a hook changes it.
         changed = {place: value for place in built.changed() if not _is_shared(value := built.now(place))}
-        packed = self._changes.pack(changed)
+        packed = self._changes.pack(changed, frugal=changed)
+        loadable = {place: built.now(place) for place in self._loadable}
+        settings = {place: value for place, value in loadable.items() if value is ABSENT or type(value) in SCALARS}
         whole = packed.of_whole_objects()
         partial = {place: value for place, value in packed.values.items() if place not in whole}
         holds_iterator = any(is_opaque_iterator(changed[place]) for place in packed.failures)
         return {
-            "attributes": self._changes.pack({place: built.now(place) for place in self._loadable}).values | whole,
+            "attributes": self._changes.pack(settings).values | whole,
             "partial": partial,
             "is_whole": not holds_iterator and all(type(value) is bool for value in partial.values()),
             "generators": packed_states(self.generators()),
@@ -66,7 +68,7 @@ class Carried:
     def earlier_values(self, baseline: Baseline) -> dict[Place, Any]:
         """Of the attributes that have been assigned since."""
         assigned = [place for place in baseline.changed() if baseline.earlier(place) is not baseline.now(place)]
-        return self._changes.pack({place: baseline.earlier(place) for place in assigned}).values
+        return self._changes.pack({place: baseline.earlier(place) for place in assigned}, frugal=assigned).values
 
 
 def is_opaque_iterator(value: Any) -> bool:

@@ -4,7 +4,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,6 +15,7 @@ from lightning_det.data.streams.carried import Carried, Loaded, packed_states, s
 from lightning_det.data.streams.in_worker import Parcel
 from lightning_det.data.streams.own_state import OwnState, has_state
 from lightning_det.data.streams.workers import Workers, iterated_by
+from lightning_det.data.worker_signals import starting_workers
 from lightning_det.fingerprint import fingerprint
 from lightning_det.objects.baseline import Place
 from lightning_det.objects.generators import Generators, global_generators
@@ -24,7 +25,17 @@ from lightning_det.objects.search import find, walk
 # The loop may hold this many batches that it has not trained on.
 _FETCHED_AHEAD = 2
 # Their threads move bytes, and draw nothing.
-_PLUMBING = ("torch", "multiprocessing", "litdata", "fsspec", "asyncio", "tqdm", "huggingface_hub", "lightning_det")
+_PLUMBING = (
+    "torch",
+    "multiprocessing",
+    "datasets",
+    "litdata",
+    "fsspec",
+    "asyncio",
+    "tqdm",
+    "huggingface_hub",
+    "lightning_det",
+)
 
 
 class Stream:
@@ -40,6 +51,7 @@ class Stream:
         self.state_is_in_workers = (
             is_plain and loader.num_workers > 0 and has_state(loader.dataset) and self.is_training
         )
+        self.starts_workers = iterated_by(loader) <= {"torch", "torchdata"}
         self.source = loader.dataset if is_plain and not loader.num_workers else loader
         self.workers = [
             Workers(
@@ -118,7 +130,8 @@ class Reading:
         stream, mark, threads = self._stream, self._mark or {}, set(threading.enumerate())
         if "state" in mark:
             self._loaded = Loaded(stream.carried, stream.source, mark["state"])
-        self._batches = iter(stream.loader)
+        with starting_workers(stream.loader) if stream.starts_workers else nullcontext():
+            self._batches = iter(stream.loader)
         if "state" in mark:  # only now, since `iter` draws as it did at the pass's start
             set_packed_states(stream.carried.generators() | self._lane.generators, mark["generators"])
         batch = next(self._batches, self)

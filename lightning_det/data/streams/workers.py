@@ -4,7 +4,7 @@ import multiprocessing
 import pickle
 import queue
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from lightning_det.data.streams.carried import Carried
 from lightning_det.data.streams.in_worker import WorkerStart
 from lightning_det.objects.baseline import Baseline
 
-# A worker reports as it begins a pass, so it is late only while it is still being started.
-_SECONDS_TO_REPORT = 120
+# A worker reports as it begins a pass, so it is waited for as long as it lives.
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def iterated_by(loader: Any) -> set[str]:
@@ -40,6 +40,7 @@ class Workers:
         self._start = WorkerStart(None, *shared, reports, sends_parcels, repeats_draws)
         self._in_main = Carried({"dataset": loader.dataset, "collate_fn": loader.collate_fn}) if self.persist else None
         self._seed = 0
+        self._earlier_sampler_iterator: Any = None
         self._when_started: Baseline | None = None
         self._at_pass_start: dict[int, dict[int, Any]] = {}
         self._latest: dict[int, tuple[int, int, str, Any]] = {}
@@ -76,6 +77,7 @@ class Workers:
 
     def begin_pass(self) -> int:
         self._receive()
+        self._earlier_sampler_iterator = self._sampler_iterator()
         serial = self._start.serial.value = self._start.serial.value + 1
         self._at_pass_start = {serial: {}, serial - 1: self._at_pass_start.get(serial - 1, {})}
         return serial
@@ -86,16 +88,32 @@ class Workers:
         if self._in_main and self._are_running:
             self._when_started = self._when_started or self._in_main.baseline()
 
-    def _receive(self, serial: int | None = None) -> None:
-        """With `serial`, it waits until all have begun that pass."""
-        with suppress(queue.Empty):
-            while self._start.reports:
-                is_due = serial is not None and len(self._at_pass_start.get(serial, range(self.count))) < self.count
-                report = self._start.reports.get(is_due and self._are_running, _SECONDS_TO_REPORT)
-                worker, of_pass, passes, moment, state = pickle.loads(report)
-                self._latest[worker] = of_pass, passes, moment, state
-                if moment == "start" and of_pass in self._at_pass_start:
-                    self._at_pass_start[of_pass].setdefault(worker, state)
+    @property
+    def _have_begun_pass(self) -> bool:
+        """A stream may start this loader late in its pass, or not at all."""
+        return self._are_running and self._sampler_iterator() is not self._earlier_sampler_iterator
+
+    def _sampler_iterator(self) -> Any:
+        return getattr(vars(self._loader).get("_iterator"), "_sampler_iter", None)
+
+    def _is_report_due(self) -> bool:
+        if len(self._at_pass_start.get(self._start.serial.value, ())) == self.count or not self._have_begun_pass:
+            return False
+        return all(worker.is_alive() for worker in vars(self._loader)["_iterator"]._workers)
+
+    def _receive(self) -> None:
+        while self._start.reports:
+            is_due = self._is_report_due()
+            try:
+                report = self._start.reports.get(is_due, _SECONDS_BETWEEN_LOOKS)
+            except queue.Empty:
+                if is_due:
+                    continue
+                return
+            worker, of_pass, passes, moment, state = pickle.loads(report)
+            self._latest[worker] = of_pass, passes, moment, state
+            if moment == "start" and of_pass in self._at_pass_start:
+                self._at_pass_start[of_pass].setdefault(worker, state)
 
     def _stored(self, carried: dict[int, Any]) -> dict[str, Any]:
         """Workers never see what the main process has assigned since their start, but those of a resume would."""
@@ -103,12 +121,13 @@ class Workers:
         return {"seed": self._seed, "carried": dict(carried), "as_first_started": since | self._start.as_first_started}
 
     def at_start_of(self, serial: int) -> dict[str, Any] | None:
-        self._receive(serial)
-        return self._stored(self._at_pass_start.get(serial, {})) if self.persist else None
+        self._receive()
+        reported = self._at_pass_start.get(serial)
+        return (self._stored(reported) if reported else self.at_end()) if self.persist else None
 
     def at_end(self) -> dict[str, Any] | None:
         """None unless all have read their last pass to its end, and have reported all that they carry."""
-        self._receive(self._start.serial.value)
+        self._receive()
         if not self._are_running:
             return self._stored(self._start.carried)
         moments = {latest[:3] for latest in self._latest.values()}
@@ -125,7 +144,6 @@ class Workers:
 
     def stop(self) -> None:
         if self._are_running:
-            self._receive(self._start.serial.value)
             stop_workers(self._loader)
             # A worker that is stopped in the middle of a report leaves the queue locked.
             context: Any = self._loader.multiprocessing_context or multiprocessing.get_context()

@@ -4,30 +4,9 @@ import inspect
 import os
 from typing import Any
 
+from lightning_det.trainer.nothing import Nothing
+
 _MARK = "_is_silenced"
-
-
-class _Nothing:
-    """Takes any use, such as `experiment.config.update(...)` or `experiment["loss"].append(...)`."""
-
-    def __getattr__(self, name: str) -> "_Nothing":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *arguments: Any, **options: Any) -> "_Nothing":
-        return self
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass
-
-    def __iter__(self) -> Any:
-        return iter(())
-
-    __getitem__ = __enter__ = __call__
-
-    def __exit__(self, *error: Any) -> None:
-        pass
 
 
 def silence(logger: Any, folder: str) -> Any:
@@ -36,7 +15,7 @@ def silence(logger: Any, folder: str) -> Any:
     if _MARK in vars(kind):
         return logger
     os.makedirs(folder, exist_ok=True)
-    answers = {"name": "check", "version": 0, "group_separator": "/", "experiment": _Nothing()}
+    answers = {"name": "check", "version": 0, "group_separator": "/", "experiment": Nothing()}
     answers |= dict.fromkeys(("save_dir", "log_dir", "root_dir"), folder)
 
     def look_up(self: Any, name: str) -> Any:
@@ -44,7 +23,7 @@ def silence(logger: Any, folder: str) -> Any:
             return answers[name]
         member = inspect.getattr_static(kind, name, None)
         is_code = hasattr(member, "__get__") and not name.startswith("__")
-        return _Nothing() if is_code else object.__getattribute__(self, name)
+        return Nothing() if is_code else object.__getattribute__(self, name)
 
     def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
         return _blank, (kind, folder), getattr(kind, "__getstate__", vars)(self)

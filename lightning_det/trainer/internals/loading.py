@@ -241,8 +241,10 @@ class Loading:
             trainer.validating = True
             self._loops[VAL].setup_data()
             trainer.training = True
+        self.may_request_validation = False  # the whole run had not asked by now either
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.may_request_validation = True
         epoch, self._is_of_format_1 = self.trainer.current_epoch, "validation" not in state
         self._requests.forget_expected()
         self._loops[VAL]._last_val_dl_reload_epoch = state["validation_reloaded"]

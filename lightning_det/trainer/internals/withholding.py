@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_det.trainer.internals.patches import Mixin, Patches, do_nothing, shadowed
 from lightning_det.trainer.listeners import named_callbacks
+from lightning_det.trainer.nothing import Nothing
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -21,30 +22,12 @@ _SCHEDULE = ("_last_time_checked", "_defer_save_until_validation")
 _protected: dict[int, Collection[str]] = {}  # by thread
 
 
-class _Nothing:
-    """Takes any use, such as `experiment.config.update(...)` or `experiment["loss"].append(...)`."""
-
-    def __getattr__(self, name: str) -> "_Nothing":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *arguments: Any, **options: Any) -> "_Nothing":
-        return self
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
-
-    __getitem__ = __enter__ = __call__
-    __setitem__ = __exit__ = do_nothing
-
-
 class _SilentLogger(Mixin):
     """It stays in `trainer.loggers`, since code that finds no logger takes another path, with other draws."""
 
     def __getattribute__(self, name: str) -> Any:
         is_action = not name.startswith("_") and inspect.isfunction(getattr(type(self), name, None))
-        return _Nothing() if is_action or name == "experiment" else super().__getattribute__(name)
+        return Nothing() if is_action or name == "experiment" else super().__getattribute__(name)
 
 
 class _IdleModelCheckpoint(Mixin):
