@@ -52,6 +52,16 @@ class Seeding:
         self._is_settled |= for_good
         self._has_keyed |= for_good
 
+    def set_apart_by_hook(self) -> dict[str, int]:
+        """At the end of a hook that ran under keys: the digests of generators that it has left unlike by rank."""
+        if self._ranks.size == 1 or self.seeds.version == 1:
+            return {}
+        everyones = self._ranks.exchange((self.seeds.own, digests := self.digests()))
+        alike = {name: key for name, key in digests.items() if name not in self.seeds.apart}
+        if len({seed for seed, _ in everyones}) > 1:
+            return {}
+        return {name: key for name, key in alike.items() if any(key != each.get(name) for _, each in everyones)}
+
     def note_split(self) -> None:
         """The model's generators are about to be set apart by rank, which the data's must not follow."""
         self._before_split = self._before_split or self.digests()

@@ -1,5 +1,6 @@
 """Digests by which a resume knows a batch again. They sample it, so a large batch costs as little as a small one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ _SAMPLED_LEAVES = 16
 class BatchDigest:
     """Waits for a device only when it is asked. Of a batch with tensors, it leaves out paths and the like."""
 
-    def __init__(self, batch: Any) -> None:
-        values = leaves(batch, "batch").values
+    def __init__(self, batch: Any, is_ignored: Callable[[str], bool]) -> None:
+        found = leaves(batch, "batch")
+        values = [value for name, value in zip(found.names, found.values, strict=True) if not is_ignored(name)]
         arrays = [value for value in values if isinstance(value, torch.Tensor | np.ndarray)]
         chosen = (arrays or values)[:: len(arrays or values) // _SAMPLED_LEAVES + 1]
         self._pending: Pending = Hasher().submit(list(map(_sampled, chosen)))

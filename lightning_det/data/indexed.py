@@ -13,7 +13,7 @@ from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.keyed_batches import KeyedBatches, Task
 from lightning_det.data.keying import PassKeys
 from lightning_det.data.loader import TRAIN, Cursor, ResumableLoader, Surroundings
-from lightning_det.data.samplers import Samplers
+from lightning_det.data.samplers import IndexBatches, Samplers
 from lightning_det.fingerprint import fingerprint
 from lightning_det.objects.generators import Generators
 from lightning_det.objects.keys import derive
@@ -32,12 +32,20 @@ class IndexedLoader(ResumableLoader):
 
     def __init__(self, loader: DataLoader, number: int, surroundings: Surroundings) -> None:
         super().__init__(loader, number, surroundings)
-        self._dataset = KeyedBatches(loader)
-        self._batch_loader = BatchLoader(loader, self._dataset)
-        self._samplers = Samplers(loader._index_sampler, loader.dataset, surroundings.seeds().device)
+        self._copy_loader()
+        self._borrowed: dict[Any, Any] = {}
+        self._samplers = Samplers(loader._index_sampler, loader.dataset, number, surroundings)
         self._latest = self.cursor
         self._resumed: Cursor | None = None
         self._is_resuming = False
+
+    def _copy_loader(self) -> None:
+        self._options = self._users_options()
+        self._dataset = KeyedBatches(self.loader)
+        self._batch_loader = BatchLoader(self.loader, self._dataset)
+
+    def _users_options(self) -> list[Any]:
+        return [value for name, value in vars(self.loader).items() if not name.startswith("_")]
 
     def _roots(self) -> dict[str, Any]:
         return {"generator": self.loader.generator, **self._dataset.roots(), "sampler": self._samplers.outermost}
@@ -68,8 +76,10 @@ class IndexedLoader(ResumableLoader):
 
     def resume_at(self, cursor: Cursor) -> None:
         self.cursor = self._latest = self._resumed = cursor
-        self._is_resuming = cursor.turn >= 0
-        self._samplers.restore(cursor.drift)
+        self._is_resuming, self._borrowed = cursor.turn >= 0, self._samplers.held_by_model(cursor.drift)
+        self._samplers.restore(
+            {place: value for place, value in (cursor.drift or {}).items() if place not in self._borrowed}
+        )
 
     def resume_after(self, left: dict[str, Any]) -> None:
         self._latest = self._resumed = Cursor(*left.get("last", self.cursor))
@@ -88,6 +98,9 @@ class IndexedLoader(ResumableLoader):
         self._batch_loader.stop_workers()
 
     def __iter__(self) -> Iterator[Any]:
+        if list(map(id, self._options)) != list(map(id, self._users_options())):  # such as another `collate_fn`
+            self.close()
+            self._copy_loader()
         if not self._is_resuming:
             self.cursor = Cursor(self.cursor.epoch, self.cursor.turn + 1, 0, self._samplers.drift())
         self._is_resuming = False
@@ -117,25 +130,30 @@ class IndexedLoader(ResumableLoader):
         keys, record = self._keys(start), start.record
         for offset, batch in enumerate(self._batch_loader.start(self._tasks(keys, start), keys), start.offset + 1):
             if "digest" not in record and self.surroundings.stage == TRAIN:
-                record["digest"] = BatchDigest(batch)
+                record["digest"] = BatchDigest(batch, self.surroundings.is_ignored)
             self.cursor = self._latest = Cursor(start.epoch, start.turn, offset, start.drift, record)
             yield batch
 
     def _tasks(self, keys: PassKeys, start: Cursor) -> Iterator[Task]:
-        number, record = start.offset, start.record
-        batches = self._samplers.batches(keys, find_generators(self._roots()))
-        drawn = batches.take(1) if number else batches.take_next(0)
-        if number > record.get("number", 0) and not self._continues_by_itself(start, drawn):
-            batches.skip(number - record.get("number", 0) - 1)
-            drawn = batches.take_next(number)
-        else:
-            record |= {"number": number, "indices": _packed(drawn), "size": record.get("size") or self.size()}
-            record.pop("digest", None)
+        number, borrowed, self._borrowed = start.offset, self._borrowed, {}
+        with self._samplers.borrowing(borrowed):
+            batches = self._samplers.batches(keys, find_generators(self._roots()))
+            drawn = self._first_drawn(batches, start)
         while drawn:
             for indices in drawn:
                 yield keys, number, indices
                 number += 1
             drawn = batches.take_next(number)
+
+    def _first_drawn(self, batches: IndexBatches, start: Cursor) -> list[Any]:
+        number, record = start.offset, start.record
+        drawn = batches.take(1) if number else batches.take_next(0)
+        if number > record.get("number", 0) and not self._continues_by_itself(start, drawn):
+            batches.skip(number - record.get("number", 0) - 1)
+            return batches.take_next(number)
+        record |= {"number": number, "indices": _packed(drawn), "size": record.get("size") or self.size()}
+        record.pop("digest", None)
+        return drawn
 
     def _continues_by_itself(self, cursor: Cursor, drawn: list[Any]) -> bool:
         """As a sampler does that starts from the consumed samples in the checkpoint. Torch's own never do."""
@@ -184,7 +202,7 @@ class IndexedLoader(ResumableLoader):
             return False
         finally:
             self.close()
-        return BatchDigest(batch).result() == record["digest"]
+        return BatchDigest(batch, self.surroundings.is_ignored).result() == record["digest"]
 
 
 def _packed(drawn: list[Any]) -> Any:

@@ -16,6 +16,7 @@ _DRAWS_SEARCHED = (2**14, 2**22)
 _SEED_BYTES = 8
 
 _seed_of_last_run: list[int] = []
+_starts_of_first_runs: set[int] = set()
 
 
 def note_end_of_run() -> None:
@@ -29,10 +30,12 @@ def note_end_of_run() -> None:
 
 def key_of_this_run() -> int:
     """0 for the first run of a process, and for the first after each seeding."""
-    given = torch.initial_seed()
-    if _seed_of_last_run != [given] or _python_is_at_start(given) or _torch_is_near_start(given):
-        return 0
-    return digest(torch.default_generator)
+    given, start = torch.initial_seed(), digest(torch.default_generator)
+    is_later = _seed_of_last_run == [given] and start not in _starts_of_first_runs
+    if is_later and not (_python_is_at_start(given) or _torch_is_near_start(given)):
+        return start
+    _starts_of_first_runs.add(start)
+    return 0
 
 
 def _python_is_at_start(given: int) -> bool:

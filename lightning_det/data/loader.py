@@ -8,8 +8,9 @@ from torch.utils.data import DataLoader
 
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.keying import Seeds
+from lightning_det.objects.baseline import Baseline
 from lightning_det.objects.generator_keys import GeneratorKeys
-from lightning_det.objects.generators import Generators
+from lightning_det.objects.generators import Generators, global_generators, preserved
 
 TRAIN, VAL = "train", "val"
 
@@ -31,7 +32,9 @@ class Surroundings:
     stage: str
     seeds: Callable[[], Seeds]
     model: Any
-    shows_progress: bool = False
+    shows_progress: bool
+    is_ignored: Callable[[str], bool]  # a batch field, by its name
+    as_built: dict[int, Baseline] = field(default_factory=dict)  # by loader; a reloaded one may hold the same objects
     generator_keys: GeneratorKeys = field(default_factory=GeneratorKeys)
     stream_keys: dict[str, int] = field(default_factory=dict)  # of this epoch
 
@@ -69,7 +72,7 @@ class ResumableLoader:
     def size(self) -> list[Any]:
         """For a pass's record: the number of batches, or 0 where that is unknown, and their size."""
         try:
-            length = len(self.loader)
+            length = len(self)
         except (TypeError, NotImplementedError):
             length = 0
         return [length, vars(self.loader).get("batch_size") if isinstance(self.loader, DataLoader) else None]
@@ -92,7 +95,9 @@ class ResumableLoader:
         """Ends the pass and its workers."""
 
     def __len__(self) -> int:
-        return len(self.loader)
+        """A sampler may draw to tell it, and a resume asks at other moments than the whole run did."""
+        with preserved(global_generators(self.surroundings.seeds().device).values()):
+            return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         raise NotImplementedError

@@ -6,16 +6,18 @@ from io import IOBase
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import Dataset, DistributedSampler, Sampler
 
 from lightning_det.data.keying import PassKeys
-from lightning_det.objects.baseline import Baseline, Place, tables_of
+from lightning_det.data.loader import Surroundings
+from lightning_det.objects.baseline import Baseline, Place, holders_in, tables_of
 from lightning_det.objects.changes import Changes
-from lightning_det.objects.generators import Generators
+from lightning_det.objects.generators import Generators, global_generators, preserved
+from lightning_det.objects.in_place import REFILLABLE
 from lightning_det.objects.keys import derive
 from lightning_det.objects.lane import Lane
-from lightning_det.objects.members import attributes_of, builtin_base
-from lightning_det.objects.search import walk
+from lightning_det.objects.members import attributes_of, builtin_base, is_users_class
+from lightning_det.objects.search import find, walk
 
 # These samplers read nothing that training changes, so drawing ahead is invisible and saves switching generators.
 _PREDICTABLE_PACKAGES = ("torch.", "torchdata.", "lightning_fabric.", "lightning.fabric.")
@@ -23,7 +25,7 @@ _BATCHES_AHEAD = 64
 
 
 class Samplers:
-    def __init__(self, sampler: Any, dataset: Any, device: Any) -> None:
+    def __init__(self, sampler: Any, dataset: Any, number: int, surroundings: Surroundings) -> None:
         self.outermost, self._dataset = sampler, dataset
         # Any iterable may serve as a sampler, so those that are no `Sampler` are known by their attribute's name.
         self._within = {
@@ -32,13 +34,19 @@ class Samplers:
             if isinstance(value, Sampler) or (name.endswith("sampler") and not builtin_base(type(value)))
         }
         self.are_torchs = all(type(item).__module__.startswith(_PREDICTABLE_PACKAGES) for item in self._within.values())
-        self._changes = Changes(Baseline(tables_of(self._within)), device)
+        self._model, self._device = surroundings.model, surroundings.seeds().device
+        data = [dataset, self._model, *find({"": sampler}, Dataset, [self._model]).values()]
+        helpers = {
+            name: item for name, item in holders_in({"sampler": sampler}, data).items() if is_users_class(type(item))
+        }
+        built = Baseline(tables_of(helpers | self._within)).note_as_built(surroundings.as_built.get(number))
+        surroundings.as_built[number], self._changes = built, Changes(built, self._device)
         held = [sampler, *(value for _, value in self._changes.built.items())]
         self.can_be_tried = not any(_is_iterator(value) and not attributes_of(value) for value in held)
 
     def __len__(self) -> int:
         """0 where it is unknown."""
-        with suppress(TypeError, NotImplementedError):
+        with suppress(TypeError, NotImplementedError), preserved(global_generators(self._device).values()):
             return len(self.outermost)
         return 0
 
@@ -51,6 +59,27 @@ class Samplers:
 
     def restore(self, drift: dict[Place, Any] | None) -> None:
         self._changes.restore(drift or {}, self._changes.built.tables)
+
+    def held_by_model(self, drift: dict[Place, Any] | None) -> dict[Place, Any]:
+        """The part that training may change and save, such as the weights of the samples."""
+        modules = [attributes_of(module) for module in self._model.modules()] if drift else []
+        held = {id(value) for own in modules for table in (own, own.get("_buffers", {})) for value in table.values()}
+        lent = {place: packed for place, packed in (drift or {}).items() if id(self._changes.built.now(place)) in held}
+        return {
+            place: packed for place, packed in lent.items() if isinstance(self._changes.built.now(place), REFILLABLE)
+        }
+
+    @contextmanager
+    def borrowing(self, drift: dict[Place, Any]) -> Iterator[None]:
+        """What the samplers themselves have not changed by the end goes back to its owner's value."""
+        if not drift:
+            yield
+            return
+        before = Baseline(self._changes.built.tables, undoable=True)
+        self.restore(drift)
+        borrowed = Baseline(before.tables)
+        yield
+        before.undo(drift.keys() - set(borrowed.changed()))
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+_RESETS = ("clear", "zero_", "fill", "fill_")
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric")
 
 
@@ -24,18 +25,16 @@ def methods_of(holder: Any, names: Iterable[str]) -> Iterator[CodeType]:
 
 @lru_cache(maxsize=1024)
 def assigned_in(code: CodeType) -> list[str]:
-    """The attributes that it assigns, and those that it clears, whole or by item."""
-    found, subject, has_empty_list = [], None, False
+    """The attributes that it assigns, and those that it clears or fills, whole or by item."""
+    found, subject = [], None
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
-        has_empty_list |= (operation, name) == ("BUILD_LIST", 0)
-        empties_item = operation == "DELETE_SUBSCR" or (operation == "STORE_SUBSCR" and has_empty_list)
         if operation == "STORE_ATTR":
             found.append(name)
-        elif subject and (name in ("clear", "zero_") or empties_item):
+        elif subject and (name in _RESETS or operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")):
             found.append(subject)
         elif operation == "LOAD_ATTR":
             subject = name
         if operation == "POP_TOP" or operation.startswith(("STORE_", "DELETE_")):  # a statement has ended
-            subject, has_empty_list = None, False
+            subject = None
     return found

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_det.objects.in_place import refilled
+from lightning_det.objects.in_place import is_cell, refilled
 from lightning_det.objects.members import attributes_of, per_class
 from lightning_det.objects.search import walk
 
@@ -86,6 +86,8 @@ def _sketch(value: Any, depth: int = 0) -> Any:
     with suppress(RuntimeError):  # an inference tensor, or a container that another thread is changing
         if issubclass(kind, torch.Tensor):
             return id(value), value._version
+        if is_cell(value):
+            return id(value), value.value
         if kind is np.ndarray:
             return id(value), value.flat[:_LONGEST_COMPARED].tobytes(), value.flat[-32:].tobytes()
         if issubclass(kind, set):
@@ -110,6 +112,8 @@ def _shallow_copy(value: Any) -> Any:
     kind: type = type(value)
     if kind in (list, set, deque, OrderedDict) or (kind is np.ndarray and value.nbytes <= _LARGEST_COPIED_BYTES):
         return value.copy()
+    if kind is torch.Tensor and value.layout == torch.strided and value.nbytes <= _LARGEST_COPIED_BYTES:
+        return value.detach().clone()
     return value
 
 
@@ -117,10 +121,26 @@ class Baseline:
     def __init__(self, tables: Mapping[str, Table], *, undoable: bool = False) -> None:
         """An `undoable` one also copies containers, so that `undo` can take back changes within them."""
         self.tables = dict(tables)
+        self.lists: dict[Place, list[Any]] = {}
         self._table_ids = set(map(id, tables.values()))
         self._earlier = {holder: dict(_entries(table)) for holder, table in tables.items()}
         self._sketches = {place: self._sketch(value) for place, value in self.items()}
         self._copies = {place: _shallow_copy(value) for place, value in self.items()} if undoable else {}
+
+    def note_as_built(self, earlier: "Baseline | None" = None) -> "Baseline":
+        """Keeps the items of its lists. An object that `earlier` has too, as after a reload, counts from there."""
+        self.lists = {place: value.copy() for place, value in self.items() if type(value) is list}
+        names = {id(table): name for name, table in earlier.tables.items()} if earlier else {}
+        for holder, table in self.tables.items():
+            if earlier and (old := names.get(id(table))) is not None:
+                for name in self._earlier[holder]:
+                    self._sketches.pop((holder, name))
+                    self.lists.pop((holder, name), None)
+                self._earlier[holder] = earlier._earlier[old]
+                for name in self._earlier[holder]:
+                    self._sketches[holder, name] = earlier._sketches[old, name]
+                    self.lists |= {(holder, name): earlier.lists[old, name]} if (old, name) in earlier.lists else {}
+        return self
 
     def _sketch(self, value: Any) -> Any:
         return (id(value), None) if id(value) in self._table_ids else _sketch(value)

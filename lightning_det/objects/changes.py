@@ -5,17 +5,19 @@ A value that the objects were built with is stored as a reference, so that it is
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
 
 from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, Table, assign, owner_of
-from lightning_det.objects.in_place import REFILLABLE, refilled
+from lightning_det.objects.in_place import REFILLABLE, is_cell, refilled
 from lightning_det.objects.plain import NotPlainError, pack, unpack
 
 _LARGEST_BYTES = 64 * 2**20
 _LONGEST_INDEXED = 64
 _DELETED = ("deleted",)
+_CHOSEN = "chosen from"
 
 
 @dataclass
@@ -35,8 +37,8 @@ class Changes:
         self.built, self._device, self._named = built, device, named
         found: dict[tuple[Any, ...], Any] = {}
         for place, value in built.items():
-            if type(value) in (list, tuple) and len(value) <= _LONGEST_INDEXED:
-                found |= {(*place, number): item for number, item in enumerate(list(value))}
+            if len(items := built.lists.get(place, value if type(value) is tuple else ())) <= _LONGEST_INDEXED:
+                found |= {(*place, number): item for number, item in enumerate(items)}
             found[place] = value
         self._as_built = {way: value for way, value in found.items() if type(value) not in (*SCALARS, tuple)}
 
@@ -71,8 +73,10 @@ class Changes:
         return lacking
 
     def _unpack(self, packed: Any, known: Mapping[tuple[Any, ...], Any], *, refill: bool) -> Any:
-        def resolve(way: tuple[Any, ...], contents: Any, view: Any) -> Any:
+        def resolve(way: Any, contents: Any, view: Any) -> Any:
             value = unpack(contents, self._device, resolve)
+            if view == _CHOSEN:
+                return list(map(self.built.lists[way].__getitem__, value.tolist()))
             if way not in known and contents is not None:
                 return value
             if view:
@@ -93,11 +97,30 @@ class _References:
         self._frugal = frugal
         if type(value) in SCALARS:
             return pack(value)
+        chosen = self._chosen(place, value)
         if value is self._built.earlier(place):
-            return "reference", place, self._contents(value) if isinstance(value, REFILLABLE) else None, None
+            contents = pack(value.value) if is_cell(value) else None
+            return (
+                "reference",
+                place,
+                chosen or (self._contents(value) if isinstance(value, REFILLABLE) else contents),
+                None,
+            )
+        if chosen:
+            return chosen
         packed = pack(value, _LARGEST_BYTES, self._refer, frugal=self._frugal)
         self._ways.setdefault(id(value), ("now", *place))
         return packed
+
+    def _chosen(self, place: Place, value: Any) -> Any:
+        """A list of the objects that it was built with, such as records that have been shuffled, by their numbers."""
+        items = self._built.lists.get(place)
+        if not (items and type(value) is list and value) or type(value[0]) in SCALARS or len(value) > len(items):
+            return None
+        numbers = dict(zip(map(id, items), count()))
+        if None in (chosen := list(map(numbers.get, map(id, value)))) or type(value[0]) in (list, dict):
+            return None
+        return "reference", place, pack(torch.tensor(chosen, device="cpu")), _CHOSEN
 
     def _contents(self, value: Any) -> Any:
         plain = (

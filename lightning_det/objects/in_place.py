@@ -1,6 +1,8 @@
 """Gives an object another's contents, so that its aliases, its views and its type survive."""
 
+import ctypes
 from collections import deque
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,18 @@ from lightning_det.objects.generators import GENERATOR_TYPES, get_state, set_sta
 REFILLABLE = (dict, list, deque, set, torch.Tensor, np.ndarray, *GENERATOR_TYPES)
 
 
+def is_cell(value: Any) -> bool:
+    """A number in memory that processes share, as `multiprocessing.Value` makes."""
+    return issubclass(type(value), Synchronized | ctypes._SimpleCData)
+
+
 def refilled(live: Any, value: Any) -> Any:
     """`live` with the contents of `value`, or `value` itself where they do not fit into it."""
     if live is value:
         return live
-    if isinstance(live, dict) and isinstance(value, dict):
+    if is_cell(live) and isinstance(value, int | float):
+        live.value = value
+    elif isinstance(live, dict) and isinstance(value, dict):
         items = {key: refilled(live[key], item) if key in live else item for key, item in value.items()}
         live.clear()
         for key, item in items.items():  # a Counter's `update` would add

@@ -104,6 +104,10 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
+def is_users_class(kind: type) -> bool:
+    return _is_users_file(kind.__module__, getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+
+
 def _is_users(function: Any) -> bool:
     return _is_users_file(str(function.__module__), function.__code__.co_filename)
 

@@ -53,7 +53,7 @@ class Attributes:
             weights = {name: item for kind in ("param", "buffer") for name, item in zip(*state[kind], strict=True)}
             return holders | weights
 
-        return Changes(Baseline(tables_of(holders)), self._device, named)
+        return Changes(Baseline(tables_of(holders)).note_as_built(), self._device, named)
 
     @cached_property
     def _reset_by_hooks(self) -> dict[Place, None]:

@@ -1,5 +1,6 @@
 """Which attributes the hooks of an epoch reset, in their own code or in the methods that they name."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -26,4 +27,6 @@ def reset_by_hooks(listeners: Iterable[str], holders: Mapping[str, Any]) -> Iter
 
 
 def _is_reached(holder: str, listener: str, names: set[str]) -> bool:
-    return names.issuperset(holder.removeprefix(f"{listener}.").split("."))
+    """The code may reach the last of several steps by a key, or in a loop."""
+    steps = re.sub(r"\[.*?\]", "", holder.removeprefix(f"{listener}.")).split(".")
+    return names.issuperset(steps[:-1] or steps)

@@ -85,6 +85,7 @@ class Fit:
             self.seeding,
             self.generators,
             self.patches,
+            options.ignore,
             self.verdict.note_limit,
             messages.warn,
         )

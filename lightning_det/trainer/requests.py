@@ -43,6 +43,9 @@ class Requests:
             for name, key in self._keys(stage, request).items():
                 seed(generators.globals[name], key)
             yield
+            apart = self._seeding.set_apart_by_hook()
+        for name, key in apart.items():  # as by `seed + rank`, which must outlast the hook
+            seed(generators.globals[name], derive(digest(generators.globals[name]), key))
         used = {name: state for name, state in states.items() if digest(held[name]) != digests[name]}
         self._made[stage] = request | {"generators": used}
 

@@ -207,6 +207,36 @@ class Hardens(Model):
         self.trainer.train_dataloader.dataset.augmented = self.current_epoch != 1
 
 
+class Reloads(pl.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.sampler = Buckets()
+
+    def train_dataloader(self):
+        return DataLoader(Rows(), batch_sampler=self.sampler)
+
+
+class Wheel:
+    position = 0
+
+    def turn(self):
+        self.position = (self.position + 1) % 7
+        return self.position
+
+
+class HasAHelper(data.Sampler):
+    """It also draws to tell its length."""
+
+    def __init__(self):
+        self.wheels = [Wheel()]
+
+    def __len__(self):
+        return len(torch.randperm(ROWS))
+
+    def __iter__(self):
+        return (self.wheels[0].turn() for _ in range(ROWS))
+
+
 LOADERS = {
     "in order": lambda: DataLoader(Rows(), BATCH),
     "short last batch": lambda: shuffled(14),
@@ -218,6 +248,7 @@ LOADERS = {
     "subset sampler": lambda: DataLoader(Rows(30), BATCH, sampler=data.SubsetRandomSampler(range(ROWS))),
     "weighted": lambda: DataLoader(Rows(), BATCH, sampler=data.WeightedRandomSampler([1, 2] * 8, ROWS)),
     "list as sampler": lambda: DataLoader(Rows(), BATCH, sampler=list(range(ROWS))[::-1]),
+    "sampler with a helper": lambda: DataLoader(Rows(), BATCH, sampler=HasAHelper()),
     "set_epoch": lambda: DataLoader(Rows(), BATCH, sampler=ByEpoch(), num_workers=1),
     "batch sampler": lambda: DataLoader(Rows(), batch_sampler=Buckets()),
     "batch sampler, workers": lambda: DataLoader(Rows(), batch_sampler=Buckets(), num_workers=2),
@@ -253,6 +284,7 @@ RECIPES = {name: Recipe(train=make) for name, make in LOADERS.items()} | {
     "dataloader_iter": Recipe(PullsItsOwn),
     "data module": Recipe(datamodule=Module),
     "reloaded": Recipe(datamodule=Curriculum, trainer={"reload_dataloaders_every_n_epochs": 1}),
+    "reloaded around one sampler": Recipe(datamodule=Reloads, trainer={"reload_dataloaders_every_n_epochs": 1}),
     "reloaded seldom": Recipe(datamodule=Curriculum, trainer={"reload_dataloaders_every_n_epochs": 2, "max_epochs": 5}),
     "changed by a hook": Recipe(Hardens, lambda: shuffled(num_workers=1, persistent_workers=True)),
     "limited": Recipe(val=validation, trainer={"limit_train_batches": 3, "limit_val_batches": 1}),

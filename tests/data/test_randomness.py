@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, get_worker_info
 
 from tests.support.data import BATCH, ROWS, Rows, StatefulStream, Stream, shuffled, validation
 from tests.support.model import Model
@@ -133,6 +133,37 @@ def test_the_users_objects_stay_theirs(tmp_path):
     attributes = dict(vars(loader))
     assert train(tmp_path, Recipe(Inspects, lambda: loader, save=None)).model.found == (loader, attributes, 4)
     assert (type(loader), vars(loader)) == (DataLoader, attributes)
+
+
+class SwitchesCollation(Model):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.train_dataloader.collate_fn = lambda rows: torch.stack(rows[:2])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_hook_may_change_the_loaders_options(tmp_path):
+    seen = train(tmp_path, Recipe(SwitchesCollation, save=None), max_epochs=2).model.seen
+    assert [len(batch) for _, batch in seen] == [BATCH] * 4 + [2] * 4
+
+
+class Prioritises(Model):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("priorities", torch.ones(ROWS, dtype=torch.float64))
+
+    def loss(self, batch):
+        self.priorities[batch[:, 0].long()] += 1
+        return super().loss(batch)
+
+    def train_dataloader(self):
+        return DataLoader(Rows(), BATCH, sampler=WeightedRandomSampler(self.priorities, ROWS))
+
+
+def test_a_sampler_only_borrows_what_it_shares_with_the_model(tmp_path):
+    whole = train(tmp_path, Recipe(Prioritises, None))
+    resumed = train(tmp_path, Recipe(Prioritises, None), "resumed", whole.checkpoints[5])
+    assert (resumed.state, resumed.report.status) == (whole.state, "verified")
 
 
 class Counted(Rows):

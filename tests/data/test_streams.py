@@ -3,6 +3,7 @@
 import queue
 import random
 import threading
+import time
 from functools import partial
 from itertools import count, islice
 
@@ -105,6 +106,33 @@ class OneAfterTheOther:
             yield from part
 
 
+class Record:
+    def __init__(self, number):
+        self.number = number
+
+
+class ShufflesItsRecords(IterableDataset):
+    def __init__(self):
+        self.records = list(map(Record, range(ROWS)))
+
+    def __iter__(self):
+        random.shuffle(self.records)
+        return (PLAIN[record.number] for record in self.records)
+
+
+class Alternates:
+    def __init__(self):
+        self.sources = [iter(DataLoader(GoesOn(), 2)), (torch.rand(2, 5) for _ in count())]
+
+    def __iter__(self):
+        return (next(self.sources[number % 2]) for number in range(4))
+
+
+def peeked_at():
+    next(iter(loader := DataLoader(Stream(), BATCH, **PERSISTENT)))
+    return loader
+
+
 class ReadsAhead:
     """Its thread draws from Python's generator."""
 
@@ -133,6 +161,9 @@ STREAMS = {
     "persistent, with a length": loading(SeededByItsWorker, **PERSISTENT),
     "an iterator that goes on": loading(GoesOn),
     "two persistent loaders in turn": OneAfterTheOther,
+    "records shuffled in place": loading(ShufflesItsRecords),
+    "iterators in a list": Alternates,
+    "peeked at before the fit": peeked_at,
     "a thread that draws": ReadsAhead,
 }
 
@@ -166,6 +197,30 @@ def test_a_right_state_spares_the_workers_a_replay(tmp_path):
     trace.write_text("")
     assert_same_ending(whole, train(tmp_path, recipe, "resumed", whole.checkpoints[16], max_epochs=1))
     assert len(trace.read_text()) <= 32
+
+
+class Peeks(Model):
+    def on_train_epoch_end(self):
+        self.peeked = next(iter(self.trainer.train_dataloader))
+
+
+def test_the_users_own_pass_over_persistent_workers_gives_plain_batches(tmp_path):
+    assert train(tmp_path, Recipe(Peeks, loading(StatefulStream, **PERSISTENT))).model.peeked.shape == (BATCH, 5)
+
+
+class Stamped(Stream):
+    def __iter__(self):
+        return ({"rows": row, "time": time.perf_counter()} for row in super().__iter__())
+
+
+class OnRows(Model):
+    def loss(self, batch):
+        return super().loss(batch["rows"])
+
+
+def test_an_ignored_field_does_not_hide_the_position(tmp_path):
+    whole = train(tmp_path, recipe := Recipe(OnRows, loading(Stamped), options={"ignore": ["time"]}))
+    assert_same_ending(whole, train(tmp_path, recipe, "resumed", whole.checkpoints[5]))
 
 
 class Positions(Model):

@@ -2,6 +2,7 @@
 
 import enum
 import io
+import multiprocessing
 from collections import Counter, OrderedDict, deque
 
 import pytest
@@ -29,9 +30,13 @@ class Resets(Model):
     def __init__(self):
         super().__init__()
         self.meter, self.rows = Meter(), 0
+        self.counts, self.meters, self.epoch = {"steps": 0}, {"rows": Meter()}, multiprocessing.Value("i", 0)
 
     def on_train_epoch_start(self):
         self.meter.reset()
+        self.counts["steps"], self.epoch.value = 0, self.current_epoch
+        for meter in self.meters.values():
+            meter.reset()
 
     def on_train_epoch_end(self):
         self.rows = 0
@@ -39,7 +44,10 @@ class Resets(Model):
     def loss(self, batch):
         self.meter.total += 1
         self.rows += len(batch)
-        return super().loss(batch) * self.meter.total / self.rows
+        self.counts["steps"] += 1
+        self.meters["rows"].total += 1
+        scale = self.counts["steps"] + self.meters["rows"].total + self.epoch.value
+        return super().loss(batch) * scale * self.meter.total / self.rows
 
 
 class Containers(Model):

@@ -2,9 +2,27 @@
 
 import torch
 
-from tests.support.data import validation
+from tests.support.data import Stream, validation
+from tests.support.model import Model
 from tests.support.namespace import pl
+from tests.support.processes import on_ranks
 from tests.support.runs import Recipe, train
+
+
+class SeedsByRank(Model):
+    def train_dataloader(self):
+        torch.manual_seed(self.global_rank)
+        return torch.utils.data.DataLoader(Stream(), 4)
+
+
+def rows_seen(root):
+    run = train(root, Recipe(SeedsByRank, None, save=None), devices=2, strategy="ddp", max_epochs=1)
+    return {tuple(row.tolist()) for _, batch in run.model.seen for row in batch}
+
+
+def test_a_seed_by_rank_outlasts_the_hook(tmp_path):
+    first, second = on_ranks(rows_seen, tmp_path, ranks=2)
+    assert first and first.isdisjoint(second)
 
 
 class SplitsOnFirstUse(pl.LightningDataModule):

@@ -11,14 +11,22 @@ from lightning_det.objects.assignments import assigned_in, methods_of
 from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, holders_in, tables_of
 from lightning_det.objects.changes import Changes
 from lightning_det.objects.generators import Generators, set_state
+from lightning_det.objects.in_place import is_cell
 from lightning_det.objects.plain import pack, unpack
 from lightning_det.objects.search import find_generators
 
 _HOST = torch.device("cpu")
+_MOST_ITERATORS = 256
 
 
 class Carried:
-    def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any] = (), device: torch.device = _HOST) -> None:
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        skipped: Iterable[Any] = (),
+        device: torch.device = _HOST,
+        earlier: Baseline | None = None,
+    ) -> None:
         self._roots, self._device = roots, device
         self._tables = tables_of(holders := holders_in(roots, skipped))
         # A script may load the stream's state itself before a resume does, and that must leave no trace.
@@ -28,7 +36,8 @@ class Carried:
             for code in methods_of(holder, ["load_state_dict"])
             for attribute in assigned_in(code)
         ]
-        self._changes = Changes(Baseline(self._tables), device)
+        self.as_built = Baseline(self._tables).note_as_built(earlier)
+        self._changes = Changes(self.as_built, device)
 
     def generators(self) -> Generators:
         return find_generators(self._roots)
@@ -36,9 +45,16 @@ class Carried:
     def baseline(self, *, undoable: bool = False) -> Baseline:
         return Baseline(self._tables, undoable=undoable)
 
-    def iterators(self) -> dict[Place, Any]:
+    def iterators(self) -> dict[Any, Any]:
         """Those that it holds, and whose position no attribute shows."""
-        return {place: value for place, value in self.baseline().items() if is_opaque_iterator(value)}
+        held: dict[Any, Any] = dict(self.baseline().items())
+        lists = {
+            place: value
+            for place, value in held.items()
+            if type(value) in (list, tuple) and len(value) <= _MOST_ITERATORS
+        }
+        held |= {(*place, number): item for place, value in lists.items() for number, item in enumerate(value)}
+        return {place: value for place, value in held.items() if is_opaque_iterator(value)}
 
     def state_dict(self) -> dict[str, Any]:
         """`partial` has what is left of objects that also hold something which cannot be stored."""
@@ -50,11 +66,14 @@ class Carried:
         settings = {place: value for place, value in loadable.items() if value is ABSENT or type(value) in SCALARS}
         whole = packed.of_whole_objects()
         partial = {place: value for place, value in packed.values.items() if place not in whole}
-        holds_iterator = any(is_opaque_iterator(changed[place]) for place in packed.failures)
+        # What it has opened or built for itself, it will again. Not so a position, or a change to what it was given.
+        is_lost = any(
+            is_opaque_iterator(changed[place]) or changed[place] is built.earlier(place) for place in packed.failures
+        )
         return {
             "attributes": self._changes.pack(settings).values | whole,
             "partial": partial,
-            "is_whole": not holds_iterator and all(type(value) is bool for value in partial.values()),
+            "is_whole": not is_lost and all(type(value) is bool for value in partial.values()),
             "generators": packed_states(self.generators()),
         }
 
@@ -76,7 +95,7 @@ def is_opaque_iterator(value: Any) -> bool:
 
 
 def _is_shared(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.is_cpu and value.is_shared()
+    return is_cell(value) or (type(value) is torch.Tensor and value.is_cpu and value.is_shared())
 
 
 def packed_states(generators: Generators) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class _Worker:
         self._start, self._number, self._create_fetcher = start, number, create_fetcher
         self._dataset: Any = None
         self._passes = self._serial = 0
+        self._is_loops_pass = False
         self._loaded: Loaded | None = None
         self._generators: Generators | None = None
         self._seeded = packed_states(HOST_GENERATORS)
@@ -63,10 +64,12 @@ class _Worker:
             return self._create_fetcher(kind, dataset, batched, collate, drop_last)
         if not self._passes:
             self._set_up(dataset, collate)
-        if self._start.repeats_draws:
+        # The user may iterate a loader with persistent workers too, and must get it as it is.
+        self._is_loops_pass = (serial := self._start.serial.value) != self._serial
+        if self._start.repeats_draws and self._is_loops_pass:
             set_packed_states(HOST_GENERATORS, self._seeded)
         self._end_pass()
-        self._passes, self._serial = self._passes + 1, self._start.serial.value
+        self._passes, self._serial = self._passes + 1, serial
         self._report("start")
         self._undrawn = _digests()
         mark = self._start.marks.pop(self._number, None)
@@ -112,7 +115,11 @@ class _Worker:
             raise
         if not self._start.drew.value and _digests() != self._undrawn:
             self._start.drew.value = True
-        return Parcel(batch, self._number, self._mark(fetcher)) if self._start.sends_parcels else batch
+        return (
+            Parcel(batch, self._number, self._mark(fetcher))
+            if self._start.sends_parcels and self._is_loops_pass
+            else batch
+        )
 
     def _mark(self, fetcher: Any) -> Any:
         if (state := self._own_state.take()) is None:

@@ -21,7 +21,7 @@ class StreamLoader(ResumableLoader):
 
     def __init__(self, loader: Any, number: int, surroundings: Surroundings) -> None:
         super().__init__(loader, number, surroundings)
-        self._stream = Stream(loader, surroundings)
+        self._stream = Stream(loader, number, surroundings)
         self._latest: Cursor | None = None
         self._ahead: list[Any] = []
         self._is_resuming = self._was_changed = False

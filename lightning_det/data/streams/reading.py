@@ -41,11 +41,12 @@ _PLUMBING = (
 class Stream:
     """The user's iterable, and what lasts from pass to pass."""
 
-    def __init__(self, loader: Any, surroundings: Surroundings) -> None:
+    def __init__(self, loader: Any, number: int, surroundings: Surroundings) -> None:
         self.loader, self.surroundings = loader, surroundings
         self.is_training = surroundings.stage == TRAIN
         roots, skipped = {"loader": loader}, [surroundings.model]
-        self.carried = Carried(roots, skipped, surroundings.seeds().device)
+        self.carried = Carried(roots, skipped, surroundings.seeds().device, surroundings.as_built.get(number))
+        surroundings.as_built[number] = self.carried.as_built
         self.reads_model = any(value is surroundings.model for _, value, _ in walk(roots))
         is_plain = iterated_by(loader) == {"torch"} and not has_state(loader)
         self.state_is_in_workers = (
@@ -121,7 +122,7 @@ class Reading:
             self.close()
             return batch
         if self._stream.is_training or self.first_digest is None:
-            self._digests.append((self.pulled, digest := BatchDigest(batch)))
+            self._digests.append((self.pulled, digest := BatchDigest(batch, self._stream.surroundings.is_ignored)))
             self.first_digest = digest.result() if self.pulled == self.first else self.first_digest
         self.pulled += 1
         return batch

@@ -76,6 +76,9 @@ class Workers:
             self._seed = self._seed or drawn
 
     def begin_pass(self) -> int:
+        is_started = self.persist and vars(self._loader).get("_iterator") is not None
+        if is_started and not self._are_running:  # by someone else, so they do not report
+            self.resume(None, {}, partial=False)
         self._receive()
         self._earlier_sampler_iterator = self._sampler_iterator()
         serial = self._start.serial.value = self._start.serial.value + 1
@@ -138,6 +141,8 @@ class Workers:
     def resume(self, stored: dict[str, Any] | None, marks: dict[int, Any], *, partial: bool) -> None:
         """For the workers that are started next."""
         self.stop()
+        if self.persist:
+            stop_workers(self._loader)
         carried, self._seed = (stored["carried"], stored["seed"]) if stored else ({}, 0)
         self._start.carried = {worker: state | {"with_partial": partial} for worker, state in carried.items()}
         self._start.as_first_started, self._start.marks = stored["as_first_started"] if stored else {}, marks

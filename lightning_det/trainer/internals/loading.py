@@ -1,6 +1,6 @@
 """Puts resumable loaders between Lightning's loops and the user's loaders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from lightning_det.data.entropy import entropy_in
 from lightning_det.data.kinds import inexact_because
 from lightning_det.data.loader import TRAIN, VAL, Surroundings
 from lightning_det.data.loader_group import LoaderGroup
+from lightning_det.ledger.ignored import Ignored
 from lightning_det.objects.generators import Generators
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.trainer.internals.patches import Mixin, Patches
@@ -79,6 +80,7 @@ class Loading:
         seeding: Seeding,
         generators: ModelGenerators,
         patches: Patches,
+        ignored: Sequence[str],
         note_limit: Callable[[str, str], None],
         warn: Callable[[str], None],
     ) -> None:
@@ -86,8 +88,11 @@ class Loading:
         self._patches, self._note_limit, self._warn = patches, note_limit, warn
         self._loops: dict[str, Any] = {TRAIN: trainer.fit_loop, VAL: trainer.fit_loop.epoch_loop.val_loop}
         shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
+        is_ignored = partial(Ignored(ignored).covers, "batch")
         self.groups = {
-            stage: LoaderGroup(Surroundings(stage, lambda: seeding.seeds, trainer.lightning_module, shows_progress))
+            stage: LoaderGroup(
+                Surroundings(stage, lambda: seeding.seeds, trainer.lightning_module, shows_progress, is_ignored)
+            )
             for stage in self._loops
         }
         self._requests = Requests(trainer, seeding, generators, position.at_epoch)
