@@ -130,6 +130,7 @@ class Tensors:
         if (members := list(map(id, chain.from_iterable(tables)))) != self._optimizer_members:
             pairs = [(item, each.state.get(item)) for each in optimizers for item in parameters_of(each)]
             self._optimizer_members, self._state_keys = members, None
+            self.names_of([item for item, _ in pairs])  # at once, as every process does, since pruning renames them
             self._owners = [item for item, state in pairs if state is not None]
             self._states = [state for _, state in pairs if state is not None]
         keys = list(map(len, self._states)), list(chain.from_iterable(self._states))

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_det.objects.generators import GENERATOR_TYPES, HOST_GENERATORS, Generators
 from lightning_det.objects.members import (
@@ -39,7 +40,7 @@ _MOST_OF_ONE_TYPE = 1024
 _MOST_OBJECTS = 32_768
 _DEEPEST = 48
 _LEAVES = (
-    *(type(None), bool, int, float, complex, str, bytes, range, set, frozenset, queue.Queue),
+    *(type(None), bool, int, float, complex, str, bytes, range, set, frozenset, queue.Queue, _BaseDataLoaderIter),
     *(torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, logging.Handler),
 )
 _HOSTS_OWN = ("Trainer", "Logger")

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 
 from lightning_det.ledger.tensors import Tensors
-from lightning_det.objects.baseline import ABSENT, Baseline, Place, Table, holders_in, owner_of, spoken, tables_of
+from lightning_det.objects.baseline import (
+    ABSENT,
+    ITEMS,
+    Baseline,
+    Place,
+    Table,
+    holders_in,
+    owner_of,
+    spoken,
+    tables_of,
+)
 from lightning_det.objects.changes import Changes
 from lightning_det.state.hook_code import reset_by_hooks
 
@@ -93,7 +103,9 @@ class Attributes:
 
     def saves(self, holder: str, name: str) -> bool:
         """The model is the holder "", and a submodule has its dotted name."""
-        return (holder, name) in self._seen_changing or (holder, name) in self._reset_by_hooks
+        parent, _, child = holder.rpartition(".")
+        was_assigned = (f"{parent}._modules{ITEMS}", child) in self._seen_changing  # and is saved or named whole
+        return was_assigned or (holder, name) in self._seen_changing or (holder, name) in self._reset_by_hooks
 
     def state_dict(self) -> dict[Place, Any]:
         self._note_changes()

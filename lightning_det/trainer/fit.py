@@ -125,7 +125,7 @@ class Fit:
             trainer.strategy.root_device,
             self.messages.warn,
         )
-        self._ddp = DDPState(trainer)
+        self._ddp = DDPState(trainer, self.gradients)
         self.logged = LoggedValues(trainer, phases)
         self.validation_logging = ValidationLogging(trainer)
         self.transfer = BatchTransfer(trainer, phases, self.generators)

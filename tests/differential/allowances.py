@@ -9,8 +9,8 @@ def may_become_equal(program, a, b):
 
 
 def may_come_apart(program, a, b):
-    is_keyed = _keyed_by_batch(program, a, b) or _ordered_by_epoch(program, a, b) or _keyed_by_generator(program, a, b)
-    return is_keyed or _unlike(a, b) or may_become_equal(program, a, b)
+    allowed = _keyed_by_batch, _ordered_by_epoch, _keyed_by_generator, may_become_equal
+    return _unlike(a, b) or any(allows(program, a, b) for allows in allowed)
 
 
 def may_cover_otherwise(program, stage, number):
@@ -18,7 +18,20 @@ def may_cover_otherwise(program, stage, number):
 
 
 def may_be_called_otherwise(program, call):
-    return _prefetched_in_vain(program, call) or _started_in_vain(program, call) or _asked_twice(program, call)
+    allowed = _prefetched_in_vain, _started_in_vain, _asked_twice, _loaded_again, _asked_past_the_end
+    return any(allows(program, call) for allows in allowed)
+
+
+def _asked_past_the_end(program, call):
+    """The sampler's ending runs with and without workers. One that BatchSampler restarts for each batch has none."""
+    loader = program.loaders.get((call.stage, call.loader))
+    return call.name.startswith("sampler") and loader.is_map and loader.sampler == "own iterator"
+
+
+def _loaded_again(program, call):
+    """A batch that has made a map-style dataset's generator was loaded without its key, and is loaded once more."""
+    loader = program.loaders.get((call.stage, call.loader))
+    return call.name in ("dataset sample", "collate_fn") and loader.is_map and loader.randomness.home == "lazy"
 
 
 def _asked_twice(program, call):

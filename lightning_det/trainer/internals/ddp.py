@@ -6,6 +6,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_det.ranks.summation import FixedOrderSum
+from lightning_det.state.gradients import Gradients
 from lightning_det.trainer.namespaces import in_namespace_of
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ def synchronises_batch_norm(strategy: Any) -> bool:
 
 
 class DDPState:
-    def __init__(self, trainer: "Trainer") -> None:
-        self._strategy = trainer.strategy
+    def __init__(self, trainer: "Trainer", gradients: Gradients) -> None:
+        self._strategy, self._gradients = trainer.strategy, gradients
         self._reduced: list[torch.Tensor] = []
 
     def note_model(self) -> None:
@@ -71,6 +72,7 @@ class DDPState:
         model = self._strategy.model
         if state and isinstance(model, DistributedDataParallel):
             model.require_forward_param_sync = state["syncs_buffers"]
+            pending = set(map(id, self._gradients.unspent()))
             for number, parameter in enumerate(self._reduced):
-                if parameter.grad is not None:
+                if id(parameter) in pending:
                     model.reducer._autograd_hook(number)
