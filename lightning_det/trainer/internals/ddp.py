@@ -64,8 +64,9 @@ class DDPState:
 
     def state_dict(self) -> dict[str, Any] | None:
         model = self._strategy.model
-        is_ddp = isinstance(model, DistributedDataParallel)
-        return {"syncs_buffers": model.require_forward_param_sync} if is_ddp else None
+        if not isinstance(model, DistributedDataParallel):
+            return None
+        return {"syncs_buffers": model.require_forward_param_sync}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Comes after the gradients' restore. DDP reduces only those that this accumulation window has used."""

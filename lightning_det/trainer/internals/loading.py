@@ -16,7 +16,7 @@ from lightning_det.data.kinds import inexact_because
 from lightning_det.data.loader import TRAIN, VAL, Surroundings
 from lightning_det.data.loader_group import LoaderGroup
 from lightning_det.ledger.ignored import Ignored
-from lightning_det.objects.generators import Generators
+from lightning_det.objects.generators import Generators, global_generators, preserved
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.trainer.internals.patches import Mixin, Patches
 from lightning_det.trainer.internals.position import Position
@@ -133,9 +133,11 @@ class Loading:
         finally:
             self.starting = None
 
-    def idle(self) -> Any:
-        """Lightning starts the first epoch's workers before it knows the epoch. Meanwhile, that does nothing."""
-        return self._iterating(_IDLE)
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Lightning starts the first epoch's workers before it knows the epoch. Meanwhile, that only takes lengths."""
+        with self._iterating(_IDLE), preserved(global_generators(self._seeding.seeds.device).values()):
+            yield
 
     def requesting(self, stage: str) -> Any:
         self._attached.pop(stage, None)

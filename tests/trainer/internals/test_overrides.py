@@ -56,7 +56,7 @@ def overrides(mixin):
     methods = {
         name: value for name, value in members.items() if inspect.isfunction(value) or isinstance(value, property)
     }
-    exempt = {*vars(Mixin), *NOT_YET_IN_LIGHTNING}
+    exempt = {*vars(Mixin), "__getattribute__", *NOT_YET_IN_LIGHTNING}
     return {name: value for name, value in methods.items() if not name.startswith("_det_") and name not in exempt}
 
 
