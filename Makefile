@@ -44,7 +44,8 @@ $(VENV)/old/ready: $(VENV)/ready
 	touch $@
 
 # Left out are the tests that do not depend on Lightning's version.
-ANY_LIGHTNING = differential fingerprint kernels layout ledger objects ranks upstream \
+ANY_LIGHTNING = differential fingerprint kernels layout ledger objects upstream imports \
+	core/test_histories.py core/test_run.py data/test_later_fits.py ranks/test_exit.py trainer/test_kills.py \
 	diagnose/test_stored.py diagnose/test_trace.py test_docs.py test_examples.py
 
 test-old: $(VENV)/old/ready
@@ -87,7 +88,7 @@ test-lightning: $(VENV)/ready
 SOAK = $(PYTEST) -n 0 -s --timeout 0
 
 soak: $(VENV)/ready
-	KILLS=100 $(SOAK) tests/trainer/test_kills.py
+	KILLS=100 $(SOAK) -m "" tests/trainer/test_kills.py
 	STOPS=100 $(SOAK) -m "" tests/trainer/test_stop_soak.py
 	PROGRAMS=3000 $(SOAK) tests/differential/test_no_harm.py
 	HISTORIES=500 $(SOAK) tests/core/test_histories.py

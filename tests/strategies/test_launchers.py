@@ -26,6 +26,7 @@ def whole(tmp_path_factory):
     return outcomes(root, "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["det_ddp", "det_ddp_spawn"])
 def test_lightnings_launchers(tmp_path, whole, strategy):
     command = (job.__file__, tmp_path, strategy, 3, 1)
@@ -36,6 +37,7 @@ def test_lightnings_launchers(tmp_path, whole, strategy):
         assert "caught 6 1 param\nreport diverged" in python(*command, "diverge")
 
 
+@pytest.mark.slow
 def test_torchrun_as_nodes_without_a_shared_ledger(tmp_path):
     for action in ("kill", "resume"):
         options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]

@@ -98,7 +98,7 @@ def kill(root, ranks, place, whole, chance):
     return running.processes[rank].exitcode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_kill_is_survived(tmp_path, ranks):
     chance, statuses = random.Random(ranks), Counter()
     (tmp_path / "whole").mkdir()
