@@ -1,6 +1,7 @@
 """Spares reading Python's and NumPy's global generators again, when nothing has drawn from them.
 
-Both hand out their state as 624 Python integers, which would take a fifth of a small model's step.
+Both hand out their state as 624 Python integers. That measures 28 and 89 microseconds, in each step and for each keyed
+batch, beside 750 for a whole step of one layer. So this compares the objects' memory instead.
 """
 
 import _random

@@ -6,31 +6,20 @@ Each override calls Lightning's own method. A resume only passes over the parts 
 from contextlib import closing, nullcontext
 from typing import Any
 
-import torch
-
 from lightning_det.core.phases import ENDING_VALIDATION, INSIDE_EPOCH, Phase, Point
 from lightning_det.trainer.fit import Fit
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.exceptions import SavesAfterError
+from lightning_det.trainer.internals.fit_mixin import FitMixin
 from lightning_det.trainer.internals.hooks import CountingProfiler
-from lightning_det.trainer.internals.loading import TRAIN, VAL
-from lightning_det.trainer.internals.logged import validation_metrics
-from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.loading import TRAIN
 from lightning_det.trainer.internals.rewinding import ValidationStart
 from lightning_det.trainer.internals.signals import DeferringSignalConnector
+from lightning_det.trainer.internals.validation_loop import ValidationLoop
 from lightning_det.trainer.listeners import named_callbacks
 
 
-class _FitMixin(Mixin):
-    _det: Fit
-
-    def _det_enter(self, phase: Phase) -> None:
-        self._det.phases.enter(phase)
-        # A compiled step may call hooks, and would be compiled anew for each count.
-        self._det.hooks.begin_rounds(counted=phase is not Phase.STEP)
-
-
-class FitLoop(_FitMixin):
+class FitLoop(FitMixin):
     def run(self) -> None:
         fit = self._det
         if not fit.has_its_callback():  # the Tuner tries things out with callbacks of its own
@@ -147,7 +136,7 @@ class FitLoop(_FitMixin):
         super().on_run_end()
 
 
-class EpochLoop(_FitMixin):
+class EpochLoop(FitMixin):
     def reset(self) -> None:
         if not self._det.phases.resumed:
             super().reset()
@@ -211,7 +200,7 @@ class EpochLoop(_FitMixin):
         self._det_enter(Phase.BETWEEN_BATCHES)
 
 
-class Optimization(_FitMixin):
+class Optimization(FitMixin):
     """For both the automatic and the manual loop, whose last argument holds the batch."""
 
     def run(self, *arguments: Any) -> Any:
@@ -236,81 +225,14 @@ class Optimization(_FitMixin):
         return output
 
 
-class ValidationLoop(_FitMixin):
-    def setup_data(self) -> None:
-        loading = self._det.loading
-        if loading.may_request_validation and (self._combined_loader is None or self._should_reload_val_dl):
-            with loading.requesting(VAL):
-                super().setup_data()
-
-    def reset(self) -> None:
-        with self._det.loading.starting_validation():
-            super().reset()
-
-    def run(self) -> Any:
-        fit, resumed = self._det, None
-        # Any other is a sanity check, or a hook has called for it and it is part of that hook.
-        is_scheduled = fit.phases.current is Phase.STEP_DONE
-        if self.trainer.sanity_checking:
-            fit.generators.watch()
-        elif is_scheduled:
-            if not (resumed := fit.phases.take_resumed()):
-                fit.preemption.before_validation()
-            fit.run.bookmarks.note_validation()
-            fit.logged.note_validation()
-            self._det_enter(Phase.VALIDATION)
-        # The request for the loaders is no part of the validation, and Lightning's own must not repeat it.
-        with fit.loading.validation_requests(allowed=True):
-            self.setup_data()
-        with fit.loading.validation_requests(allowed=False), fit.run.validating():
-            if resumed and not self.skip:
-                return self._det_finish(resumed)
-            if is_scheduled and self.skip and not resumed:
-                fit.preemption.after_validation_loaders()
-            return super().run()
-
-    def _det_finish(self, resumed: Point) -> None:
-        self._det.validation_logging.finish_resume()
-        self._on_evaluation_model_eval()
-        with self._det.hooks.only(resumed.phase.value, resumed.pending), torch.no_grad():
-            if resumed.phase is Phase.VALIDATION_EPOCH_END:
-                super().on_run_end()
-            else:
-                super()._on_evaluation_end()
-                self._on_evaluation_model_train()
-
-    def _evaluation_step(self, *arguments: Any) -> None:
-        fit = self._det
-        with fit.preemption.deferred(), fit.hooks.uncounted():
-            super()._evaluation_step(*arguments)
-        if fit.phases.current is Phase.VALIDATION and not (fit.ranks.size == 1 and self.batch_progress.is_last_batch):
-            fit.preemption.after_validation_batch()
-
-    def _store_dataloader_outputs(self) -> None:
-        """It reduces the logged values over the ranks."""
-        if self._det.phases.current is Phase.VALIDATION:
-            self._det.preemption.after_validation_loader()
-        super()._store_dataloader_outputs()
-
-    def on_run_end(self) -> Any:
-        if self._det.phases.current is Phase.VALIDATION:
-            self._det.preemption.after_validation_loaders()
-        return super().on_run_end()
-
-    def _on_evaluation_end(self, *arguments: Any) -> None:
-        if self._det.phases.current is Phase.VALIDATION:
-            self._det.run.steps.take_validation(validation_metrics(self), self.batch_progress.current.completed)
-        super()._on_evaluation_end(*arguments)
-
-
-class Precision(_FitMixin):
+class Precision(FitMixin):
     def _clip_gradients(self, model: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
         """Every hook has had its say by now, and clipping would spread one difference over all gradients."""
         self._det.run.steps.take_gradients(optimizer)
         super()._clip_gradients(model, optimizer, *arguments, **options)
 
 
-class CheckpointConnector(_FitMixin):
+class CheckpointConnector(FitMixin):
     def restore_model(self) -> None:
         """Lightning converts the module only after loading it, which would round float64 weights to float32."""
         if self._loaded_checkpoint and self.trainer.precision == "64-true":
@@ -322,7 +244,7 @@ class CheckpointConnector(_FitMixin):
             return super().dump_checkpoint(*arguments, **options)
 
 
-class Trainer(_FitMixin):
+class Trainer(FitMixin):
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, *arguments: Any, **options: Any) -> None:
         fit = self._det
         if fit.host.is_cut_off and not fit.verdict.raised and not fit.preemption.saves_after_error.allows_save():
