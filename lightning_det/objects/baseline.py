@@ -1,6 +1,7 @@
 """The attributes of some objects at one moment, to tell later which have changed. Its cost ignores their sizes."""
 
 import sys
+import weakref
 from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from lightning_det.objects.members import attributes_of, per_class
 from lightning_det.objects.search import walk
 
 ABSENT: Any = object()
+_FREED = object()
 ITEMS = "[]"
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -117,13 +119,33 @@ def _shallow_copy(value: Any) -> Any:
     return value
 
 
+class _Weak(weakref.ref):
+    """An iterator that has been replaced must be freed, or the threads and processes that it ends would live on."""
+
+
+def _kept(value: Any) -> Any:
+    if issubclass(type(value), Iterator):
+        with suppress(TypeError):
+            return _Weak(value)
+    return value
+
+
+def _taken(kept: Any) -> Any:
+    if type(kept) is not _Weak:
+        return kept
+    return _FREED if (value := kept()) is None else value
+
+
 class Baseline:
     def __init__(self, tables: Mapping[str, Table], *, undoable: bool = False) -> None:
         """An `undoable` one also copies containers, so that `undo` can take back changes within them."""
         self.tables = dict(tables)
         self.lists: dict[Place, list[Any]] = {}
         self._table_ids = set(map(id, tables.values()))
-        self._earlier = {holder: dict(_entries(table)) for holder, table in tables.items()}
+        self._earlier = {
+            holder: {name: value if undoable else _kept(value) for name, value in _entries(table)}
+            for holder, table in tables.items()
+        }
         self._sketches = {place: self._sketch(value) for place, value in self.items()}
         self._copies = {place: _shallow_copy(value) for place, value in self.items()} if undoable else {}
 
@@ -146,10 +168,12 @@ class Baseline:
         return (id(value), None) if id(value) in self._table_ids else _sketch(value)
 
     def items(self) -> Iterator[tuple[Place, Any]]:
-        return (((holder, name), value) for holder, table in self._earlier.items() for name, value in table.items())
+        return (
+            ((holder, name), _taken(kept)) for holder, table in self._earlier.items() for name, kept in table.items()
+        )
 
     def earlier(self, place: Place) -> Any:
-        return self._earlier.get(place[0], {}).get(place[1], ABSENT)
+        return _taken(self._earlier.get(place[0], {}).get(place[1], ABSENT))
 
     def now(self, place: Place) -> Any:
         return dict.get(self.tables.get(place[0], {}), place[1], ABSENT)
@@ -163,7 +187,7 @@ class Baseline:
         return places
 
     def differs(self, place: Place, value: Any) -> bool:
-        return self._sketch(value) != self._sketches.get(place)
+        return self._sketch(value) != self._sketches.get(place) or self.earlier(place) is _FREED
 
     def only_grew(self, place: Place) -> bool:
         """Whether it is the same list, with items added at its end."""
@@ -174,8 +198,8 @@ class Baseline:
 
     def undo(self, places: Iterable[Place] | None = None) -> None:
         for place in self.changed() if places is None else places:
-            earlier = self.earlier(place)
-            assign(self.tables[place[0]], place[1], refilled(earlier, self._copies.get(place, earlier)))
+            if (earlier := self.earlier(place)) is not _FREED:
+                assign(self.tables[place[0]], place[1], refilled(earlier, self._copies.get(place, earlier)))
 
 
 def assign(table: Table, name: Any, value: Any) -> None:

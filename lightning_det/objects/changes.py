@@ -3,7 +3,7 @@
 A value that the objects were built with is stored as a reference, so that it is the same object after a resume.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -40,7 +40,11 @@ class Changes:
             if len(items := built.lists.get(place, value if type(value) is tuple else ())) <= _LONGEST_INDEXED:
                 found |= {(*place, number): item for number, item in enumerate(items)}
             found[place] = value
-        self._as_built = {way: value for way, value in found.items() if type(value) not in (*SCALARS, tuple)}
+        self._as_built = {
+            way: value
+            for way, value in found.items()
+            if type(value) not in (*SCALARS, tuple) and not issubclass(type(value), Iterator)
+        }
 
     def _known(self) -> dict[tuple[Any, ...], Any]:
         return {(name,): value for name, value in self._named().items()} | self._as_built

@@ -57,13 +57,15 @@ class Attributes:
     @cached_property
     def _changes(self) -> Changes:
         holders, tensors = self._holders(), self._tensors
+        built = Baseline(tables_of(holders)).note_as_built()
+        lasting = {name: holder for name, holder in holders.items() if not issubclass(type(holder), Iterator)}
 
         def named() -> dict[str, Any]:
             state = tensors.state()
             weights = {name: item for kind in ("param", "buffer") for name, item in zip(*state[kind], strict=True)}
-            return holders | weights
+            return lasting | weights
 
-        return Changes(Baseline(tables_of(holders)).note_as_built(), self._device, named)
+        return Changes(built, self._device, named)
 
     @cached_property
     def _reset_by_hooks(self) -> dict[Place, None]:

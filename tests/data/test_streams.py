@@ -4,6 +4,7 @@ import queue
 import random
 import threading
 import time
+import weakref
 from functools import partial
 from itertools import count, islice
 
@@ -197,6 +198,24 @@ def test_a_right_state_spares_the_workers_a_replay(tmp_path):
     trace.write_text("")
     assert_same_ending(whole, train(tmp_path, recipe, "resumed", whole.checkpoints[16], max_epochs=1))
     assert len(trace.read_text()) <= 32
+
+
+class Restarts:
+    """As torchdata's nodes do, it leaves the end of a pass's workers to the freeing of its iterator."""
+
+    def __init__(self):
+        self.started = weakref.WeakSet()
+
+    def __iter__(self):
+        self.batches = (torch.rand(BATCH, 5) for _ in range(2))
+        self.started.add(self.batches)
+        return self.batches
+
+
+def test_no_iterator_is_kept_alive(tmp_path):
+    loader = Restarts()
+    run = train(tmp_path, Recipe(train=lambda: loader))
+    assert (list(loader.started), run.trainer.global_step) == ([loader.batches], 6)
 
 
 class Peeks(Model):
