@@ -13,6 +13,6 @@ def looking_at(usual_number, *, share=1.0):
         derandomize=not asked,
         database=None,
         deadline=None,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[Phase.generate, Phase.shrink] if asked else [Phase.generate],  # shrinking takes minutes
         suppress_health_check=[HealthCheck.too_slow],
     )
