@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.utils.data import Sampler
 
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.baseline import (
@@ -84,7 +85,10 @@ class Attributes:
         self._saving_themselves = {name for name, item in callbacks if name and "state_dict" in vars(type(item))}
         yield
         changed, self._watched = self._note_changes(), None
-        if any(id(watched.tables[holder]) in self._data_tables for holder, _ in changed):
+        # Lightning tells samplers their epoch. That is no reason to start persistent workers again.
+        told = {(id(vars(holder)), "epoch") for holder in loaders.values() if isinstance(holder, Sampler)}
+        places = {(id(watched.tables[holder]), name) for holder, name in changed} - told
+        if any(table in self._data_tables for table, _ in places):
             on_data_changed()
 
     def _note_changes(self) -> list[Place]:
