@@ -1,7 +1,7 @@
 """Puts resumable loaders between Lightning's loops and the user's loaders."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -139,9 +139,12 @@ class Loading:
         with self._iterating(_IDLE), preserved(global_generators(self._seeding.seeds.device).values()):
             yield
 
-    def requesting(self, stage: str) -> Any:
+    @contextmanager
+    def requesting(self, stage: str) -> Iterator[None]:
+        """Lightning iterates the training loader as soon as it has it, which is too early, as in `idle`."""
         self._attached.pop(stage, None)
-        return self._requests.making(stage)
+        with self._requests.making(stage), self._iterating(_IDLE) if stage == TRAIN else nullcontext():
+            yield
 
     @contextmanager
     def validation_requests(self, *, allowed: bool) -> Iterator[None]:

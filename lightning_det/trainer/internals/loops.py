@@ -51,8 +51,7 @@ class FitLoop(FitMixin):
 
     def setup_data(self) -> None:
         if self._combined_loader is None or self._should_reload_train_dl:
-            loading = self._det.loading
-            with loading.requesting(TRAIN), loading.idle():
+            with self._det.loading.requesting(TRAIN):
                 super().setup_data()
 
     def _load_combined_loader_states(self) -> None:
