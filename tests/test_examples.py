@@ -22,7 +22,6 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        [DIGITS / "train_ddp.py"],
         [DIGITS / "train_cli.py", "fit", "--config", DIGITS / "config.yaml"],
         [REPOSITORY / "examples" / "distilgpt2" / "finetune.py"],
     ],
@@ -30,3 +29,8 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
 )
 def test_survives_a_kill(tmp_path, command):
     assert_survives_a_kill(tmp_path, sys.executable, *command)
+
+
+@pytest.mark.slow
+def test_three_ranks_go_from_three_devices_to_two_and_to_one(tmp_path):
+    assert_survives_a_kill(tmp_path, sys.executable, DIGITS / "train_ddp.py", arguments=[[3], [2], [1]])

@@ -5,8 +5,10 @@ first step of each process. Here each rank receives its slice of the bucket from
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,14 +23,32 @@ _LARGEST_KEPT_BYTES = 64 * 2**20
 _SECONDS_TO_CLOSE = 10
 
 
-def mean_of_rows(rows: Tensor) -> Tensor:
+def sum_of_rows(rows: Tensor) -> Tensor:
     """Adds neighbours, then neighbouring pairs, and so on. Overwrites `rows`."""
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     count, distance = len(rows), 1
     while distance < count:
         rows[: count - distance : 2 * distance].add_(rows[distance :: 2 * distance])
         distance *= 2
-    return rows[0].div_(count)
+    return rows[0]
+
+
+def mean_of_rows(rows: Tensor) -> Tensor:
+    return sum_of_rows(rows).div_(len(rows))
+
+
+def reduce_in_slices(
+    values: Tensor, group: Any, reduce: Callable[[Tensor], Tensor], room: Callable[[tuple[int, int]], Tensor]
+) -> None:
+    """In place. `room` gives the memory for this rank's slice of every rank's values."""
+    size = group.size()
+    slices = [len(piece) for piece in values.tensor_split(size)]
+    own = [slices[group.rank()]] * size
+    rows = room((size, own[0]))
+    dist.all_to_all_single(rows.view(-1), values, own, slices, group)
+    rows[0] = reduce(rows)
+    rows[1:] = rows[0]
+    dist.all_to_all_single(values, rows.view(-1), slices, own, group)
 
 
 class FixedOrderSum:
@@ -84,19 +104,12 @@ class FixedOrderSum:
                 done.set_result(gradients)
 
     def _average(self, gradients: Tensor) -> None:
-        group, size = self._group, self._group.size()
         if gradients.is_sparse:  # has a bucket to itself, and is added in the order of the ranks
-            dist.all_reduce(gradients.div_(size), group=group)
-            return
-        slices = [len(piece) for piece in gradients.tensor_split(size)]
-        own = [slices[group.rank()]] * size
-        rows = self._rows_like(gradients, size, own[0])
-        dist.all_to_all_single(rows.view(-1), gradients, own, slices, group)
-        rows[0] = mean_of_rows(rows)
-        rows[1:] = rows[0]
-        dist.all_to_all_single(gradients, rows.view(-1), slices, own, group)
+            dist.all_reduce(gradients.div_(self._group.size()), group=self._group)
+        else:
+            reduce_in_slices(gradients, self._group, mean_of_rows, partial(self._rows_like, gradients))
 
-    def _rows_like(self, gradients: Tensor, *shape: int) -> Tensor:
+    def _rows_like(self, gradients: Tensor, shape: tuple[int, int]) -> Tensor:
         """New host memory costs a page fault every 4 KiB. Accelerators cache theirs."""
         if not gradients.is_cpu or gradients.nbytes > _LARGEST_KEPT_BYTES:
             return gradients.new_empty(shape)

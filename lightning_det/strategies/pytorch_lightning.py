@@ -2,6 +2,7 @@
 
 from pytorch_lightning import strategies
 
+from lightning_det.strategies.fixed_ranks import FixedRanks
 from lightning_det.strategies.horovod import Horovod
 from lightning_det.strategies.mixin import DeterministicMixin
 from lightning_det.strategies.registry import register
@@ -9,8 +10,8 @@ from lightning_det.strategies.registry import register
 __all__ = ["DeterministicDDPStrategy", "DeterministicFSDPStrategy", "DeterministicHorovodStrategy"]
 
 
-class DeterministicDDPStrategy(DeterministicMixin, strategies.DDPStrategy):
-    """DDP that resumes bit for bit."""
+class DeterministicDDPStrategy(DeterministicMixin, FixedRanks, strategies.DDPStrategy):
+    """DDP that resumes bit for bit. With `ranks=R`, the run has R ranks on however many devices it is given."""
 
 
 class DeterministicFSDPStrategy(DeterministicMixin, strategies.FSDPStrategy):

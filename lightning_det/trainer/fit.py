@@ -18,6 +18,7 @@ from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import DEFAULT_FOLDER, Store
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.generators import preserved
+from lightning_det.ranks.reductions import sums_in_fixed_order
 from lightning_det.state.aliases import Aliases
 from lightning_det.state.attributes import Attributes
 from lightning_det.state.extra_tensors import undo_optimizer_casts
@@ -40,7 +41,7 @@ from lightning_det.trainer.internals.patches import Patches
 from lightning_det.trainer.internals.position import Position, ValidationCounts, validates_by_time
 from lightning_det.trainer.internals.signals import Preemption
 from lightning_det.trainer.listeners import callbacks_of, datamodule_of, users_listeners, users_objects
-from lightning_det.trainer.namespaces import in_namespace_of
+from lightning_det.trainer.namespaces import in_namespace_of, is_a
 from lightning_det.trainer.ranks import ranks_of
 from lightning_det.trainer.shared_report import SharedReport
 from lightning_det.trainer.stored import users_parts
@@ -111,6 +112,8 @@ class Fit:
             messages=messages,
         )
         self._add_components()
+        if is_a(trainer.strategy, "strategies.DDPStrategy") and not self.host.is_sharded:
+            self._closing.enter_context(sums_in_fixed_order())
 
     def _add_components(self) -> None:
         """All that a checkpoint holds beside Lightning's own, in the order of restoring."""

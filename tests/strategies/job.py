@@ -1,6 +1,7 @@
-"""A training script for real launchers: `job.py ROOT STRATEGY DEVICES NODES (whole | kill | resume | diverge)`.
+"""A training script for real launchers: `job.py ROOT STRATEGY DEVICES NODES ACTION`.
 
-Each rank leaves its outcome in a file. Every node has a ledger folder of its own.
+ACTION is whole, kill, resume, diverge or endless.
+STRATEGY is a name, or `ranks=R`. Each rank leaves its outcome in a file. Each node of torchrun has its own ledger.
 """
 
 import json
@@ -15,7 +16,7 @@ import torch
 from lightning_det import DivergenceError
 from tests.support.data import shuffled, validation
 from tests.support.faults import Faulty
-from tests.support.namespace import pl
+from tests.support.namespace import DeterministicDDPStrategy, pl
 from tests.support.runs import Recipe, prepare
 
 KILLED_AT, SAVED_AT = 8, 5
@@ -40,17 +41,20 @@ class Leaves(pl.Callback):
 
 
 def main(root, strategy, devices, nodes, action):
+    if ranks := strategy.partition("ranks=")[2]:
+        strategy = DeterministicDDPStrategy(ranks=int(ranks))
+    is_endless = action == "endless"
     recipe = Recipe(
         partial(Faulty, "param" if action == "diverge" else None, rank=1),
-        partial(shuffled, 48),
+        partial(shuffled, 48, num_workers=int(is_endless), persistent_workers=is_endless),
         validation,
         callbacks=lambda: [Leaves(root, action)],
         save={"every_n_train_steps": SAVED_AT},
         trainer={"strategy": strategy, "devices": int(devices), "num_nodes": int(nodes)},
-        options={"ledger_dir": f"{root}/node{os.environ['GROUP_RANK']}"} if int(nodes) > 1 else None,
+        options={"ledger_dir": f"{root}/node{os.environ['GROUP_RANK']}"} if "GROUP_RANK" in os.environ else None,
     )
-    run = prepare(root, recipe, action)
-    source = None if action in ("whole", "kill") else f"{root}/kill/0000.ckpt"
+    run = prepare(root, recipe, action, max_epochs=-1 if is_endless else 3)
+    source = None if action in ("whole", "kill", "endless") else f"{root}/kill/0000.ckpt"
     try:
         run.trainer.fit(run.model, recipe.train(), recipe.val(), ckpt_path=source)
     except DivergenceError as error:

@@ -4,3 +4,6 @@ import importlib
 import os
 
 pl = importlib.import_module(os.environ.get("LIGHTNING", "pytorch_lightning"))
+DeterministicDDPStrategy = importlib.import_module(
+    f"lightning_det.strategies.{pl.__name__.partition('.')[0]}"
+).DeterministicDDPStrategy
