@@ -5,8 +5,13 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.libraries.checker")
-os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 IMPORTED_BY_A_FIT = ["s3fs", "torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp"]
+
+
+def pytest_configure(config):
+    """Every target loads this file, and the slow one downloads a model."""
+    if config.option.markexpr == "libraries":
+        os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", LITDATA_DISABLE_VERSION_CHECK="1")
 
 
 def pytest_ignore_collect(config):
