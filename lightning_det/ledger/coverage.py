@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from lightning_det.ledger.partitions import inner_optimizer, partitions_of
 from lightning_det.ledger.tensors import Tensors, local_optimizer, parameters_of
 
 # Less than this share of the weights, such as a flag or a lookup table, is not taken for a copy of them or their state.
@@ -27,6 +28,9 @@ class Coverage:
     def unseen(self) -> str | None:
         """In words, what no fingerprint covers."""
         optimizers = [local_optimizer(item) for item in self._tensors.optimizers()]
+        if optimizers and all(map(inner_optimizer, optimizers)):
+            swapped = any(_is_empty(item) for each in optimizers for item in partitions_of(each))
+            return "DeepSpeed has swapped its partitions out of memory" if swapped else None
         trained = [item for optimizer in self._tensors.optimizers() for item in parameters_of(optimizer)]
         own = {id(item): (name, item) for name, item in zip(*self._tensors.parameters(), strict=True)}
         if placeholders := self._placeholders(dict(own.values()), optimizers):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_det.fingerprint import digest_float, leaves
+from lightning_det.ledger.partitions import partitions_of, shards_of_placeholders
 
 Named = tuple[tuple[str, ...], list[Any]]
 State = dict[str, Named]  # by kind
@@ -26,6 +27,11 @@ def local_optimizer(optimizer: Any) -> Any:
 
 def parameters_of(optimizer: Any) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    """The tensors that the optimizer's state belongs to."""
+    return partitions_of(optimizer) or parameters_of(optimizer)
 
 
 class _Table:
@@ -60,7 +66,7 @@ class _Table:
         if self._of_parameters:
             first_use = {member: number for number, member in reversed(list(enumerate(members)))}
             self._kept = [kept and first_use[members[number]] == number for number, kept in enumerate(self._kept)]
-            self._shards = _shards_of_gathered(module for _, module in self._modules)
+            self._shards = _shards_of_gathered(module for _, module in self._modules) | shards_of_placeholders(values)
         names = (prefix + key for prefix, table in self._tables for key, _ in table.items())
         self._names = tuple(compress(names, self._kept))
 
@@ -112,7 +118,10 @@ class Tensors:
 
     def state(self) -> dict[str, Named]:
         self.modules()
-        return {"param": self._parameters.read(), "buffer": self._buffers.read(), "optimizer": self._optimizer_state()}
+        names, parameters = self._parameters.read()
+        if partitions := list(chain.from_iterable(map(partitions_of, self.optimizers()))):
+            names, parameters = names + self.names_of(partitions), parameters + partitions
+        return {"param": (names, parameters), "buffer": self._buffers.read(), "optimizer": self._optimizer_state()}
 
     def names_of(self, parameters: list[Any]) -> tuple[str, ...]:
         try:
@@ -120,15 +129,17 @@ class Tensors:
         except KeyError:
             optimized = chain.from_iterable(map(parameters_of, self.optimizers()))
             self._names_by_id = {id(item): f"optimizer parameter {number}" for number, item in enumerate(optimized)}
+            partitions = chain.from_iterable(map(partitions_of, self.optimizers()))
+            self._names_by_id |= {id(item): f"partition {number}" for number, item in enumerate(partitions)}
             self._names_by_id |= {id(item): name for name, item in zip(*self.parameters(), strict=True)}
             return tuple(self._names_by_id.setdefault(id(item), "unnamed parameter") for item in parameters)
 
     def _optimizer_state(self) -> Named:
         """Looking up and naming each parameter's state is slow, so it is done only when the tables change."""
         optimizers = list(map(local_optimizer, self.optimizers()))
-        tables = [table for each in optimizers for table in (parameters_of(each), each.state, each.state.values())]
+        tables = [table for each in optimizers for table in (trained_by(each), each.state, each.state.values())]
         if (members := list(map(id, chain.from_iterable(tables)))) != self._optimizer_members:
-            pairs = [(item, each.state.get(item)) for each in optimizers for item in parameters_of(each)]
+            pairs = [(item, each.state.get(item)) for each in optimizers for item in trained_by(each)]
             self._optimizer_members, self._state_keys = members, None
             self.names_of([item for item, _ in pairs])  # at once, as every process does, since pruning renames them
             self._owners = [item for item, state in pairs if state is not None]

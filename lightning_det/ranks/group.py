@@ -35,9 +35,10 @@ class SingleProcess:
 
 
 def collect(ranks: Ranks, value: T) -> list[T | None]:
-    """Every rank's value, on rank 0. One travels at a time, so that no device has to hold them all."""
-    values: list[T | None] = [value]
+    """Every rank's value on rank 0, and elsewhere the rank's own. One travels at a time, so no device holds all."""
+    values: list[T | None] = [value if rank == ranks.rank else None for rank in range(ranks.size)]
     for source in range(1, ranks.size):
-        received = ranks.broadcast(value if source == ranks.rank else None, source)
-        values.append(received if ranks.rank == 0 else None)
+        received = ranks.broadcast(values[source], source)
+        if ranks.rank == 0:
+            values[source] = received
     return values

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lightning_det.ledger.partitions import inner_optimizer
 from lightning_det.ledger.tensors import Tensors, parameters_of
 
 
@@ -22,7 +23,7 @@ class Gradients:
 
     def watch_optimizers(self) -> None:
         """Where the user steps the optimizers, only those steps tell which gradients are used up."""
-        self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in self._tensors.optimizers()]
+        self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in self._optimizers()]
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -55,8 +56,12 @@ class Gradients:
             "present": "".join("01"[id(item) in present and not item.grad.is_sparse] for item in self._optimized()),
         }
 
+    def _optimizers(self) -> list[Any]:
+        """DeepSpeed's keep their gradients in buffers of their own."""
+        return [optimizer for optimizer in self._tensors.optimizers() if not inner_optimizer(optimizer)]
+
     def _optimized(self) -> list[Any]:
-        return [parameter for optimizer in self._tensors.optimizers() for parameter in parameters_of(optimizer)]
+        return [parameter for optimizer in self._optimizers() for parameter in parameters_of(optimizer)]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parameters = self._optimized()

@@ -21,11 +21,13 @@ from lightning_det.objects.generators import preserved
 from lightning_det.ranks.reductions import sums_in_fixed_order
 from lightning_det.state.aliases import Aliases
 from lightning_det.state.attributes import Attributes
+from lightning_det.state.dtensor import DTensorSeeding
 from lightning_det.state.extra_tensors import undo_optimizer_casts
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.gradients import Gradients
 from lightning_det.state.metrics import Metrics
 from lightning_det.state.modes import Modes
+from lightning_det.state.optimizer_keys import OptimizerKeys
 from lightning_det.state.pruning import Pruning
 from lightning_det.state.tracked import Tracked
 from lightning_det.state.unsaved import UnsavedScalars
@@ -142,12 +144,15 @@ class Fit:
         add("tracked", self.tracked)
         add("unsaved", self.unsaved)
         add("aliases", Aliases(self.tensors))
+        add("optimizer_keys", OptimizerKeys(self.tensors))
         add("modes", self.modes, set_aside=True)
         add("gradients", self.gradients)
         add("metrics", Metrics(partial(users_objects, trainer)))
         add("logged", self.logged)
         add("validation_logging", self.validation_logging)
         add("ddp", self._ddp)
+        add("deepspeed", self.host.deepspeed)
+        add("dtensor", DTensorSeeding(trainer.strategy.root_device))
         add("generators", self.generators, set_aside=True)
         add("generators_before_batch", self.transfer)
         add("batch_end", self.batch_end)
@@ -183,6 +188,7 @@ class Fit:
         self._until_training.close()
         if not self._module.automatic_optimization:
             self.gradients.watch_optimizers()
+        self.host.deepspeed.watch_gradients(self.run.steps.take_gradients, self._closing)
         self.transfer.prepare()
         if validates_by_time(self.trainer):
             cause = "val_check_interval is a time, so validations fall on other steps"

@@ -11,6 +11,7 @@ from lightning_det.fingerprint import fingerprint
 from lightning_det.ledger import environment
 from lightning_det.ledger.tensors import Tensors, local_optimizer
 from lightning_det.objects.search import attributes_of
+from lightning_det.trainer.deepspeed import DeepSpeedState
 from lightning_det.trainer.internals.ddp import averages_models
 from lightning_det.trainer.internals.loading import Loading
 from lightning_det.trainer.internals.signals import Preemption
@@ -31,6 +32,7 @@ class TrainerHost:
     ) -> None:
         self._trainer, self._options, self._tensors = trainer, options, tensors
         self._loading, self._preemption = loading, preemption
+        self.deepspeed = DeepSpeedState(trainer)
 
     @property
     def is_cut_off(self) -> bool:
@@ -42,7 +44,7 @@ class TrainerHost:
 
     @property
     def flaw(self) -> str | None:
-        return self._loading.flaw
+        return self._loading.flaw or self.deepspeed.flaw
 
     def environment(self) -> dict[str, Any]:
         trainer = self._trainer

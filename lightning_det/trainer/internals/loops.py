@@ -7,6 +7,7 @@ from contextlib import closing, nullcontext
 from typing import Any
 
 from lightning_det.core.phases import ENDING_VALIDATION, INSIDE_EPOCH, Phase, Point
+from lightning_det.ledger.partitions import inner_optimizer
 from lightning_det.trainer.fit import Fit
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.exceptions import SavesAfterError
@@ -227,7 +228,8 @@ class Optimization(FitMixin):
 class Precision(FitMixin):
     def _clip_gradients(self, model: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
         """Every hook has had its say by now, and clipping would spread one difference over all gradients."""
-        self._det.run.steps.take_gradients(optimizer)
+        if not inner_optimizer(optimizer):
+            self._det.run.steps.take_gradients(optimizer)
         super()._clip_gradients(model, optimizer, *arguments, **options)
 
 

@@ -1,0 +1,70 @@
+"""What a DeepSpeed engine keeps between steps and leaves out of its checkpoints."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from lightning_det.ledger.partitions import inner_optimizer
+from lightning_det.objects.in_place import refilled
+from lightning_det.objects.plain import pack, unpack
+from lightning_det.trainer.namespaces import is_a
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+# Where the optimizer of each stage holds an open accumulation window.
+_WINDOWS = {
+    2: ("micro_step_id", "all_grad_tensors"),
+    3: ("micro_step_id", "_epilogue_ran_this_backward", "grad_partitions_flat_buffers"),
+}
+
+
+class DeepSpeedState:
+    """The engine counts its windows from the start of the process, and lets them span epochs."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._strategy: Any = trainer.strategy
+        self._is_used = is_a(trainer.strategy, "strategies.DeepSpeedStrategy")
+
+    def watch_gradients(self, take: Callable[[Any], None], closing: ExitStack) -> None:
+        """A partition has its gradient only while it is stepped."""
+        for inner in filter(None, map(inner_optimizer, self._strategy.optimizers)):
+            closing.callback(inner.register_step_pre_hook(lambda stepped, *_: take(stepped)).remove)
+
+    def _has_open_window(self) -> bool:
+        engine = self._strategy.model
+        return self._is_used and hasattr(engine, "micro_steps") and engine.micro_steps % self._window_size() > 0
+
+    def _window_size(self) -> int:
+        return self._strategy.model.gradient_accumulation_steps()
+
+    def _window(self) -> dict[str, Any] | None:
+        """None where this set-up or version of DeepSpeed keeps it elsewhere."""
+        engine = self._strategy.model
+        names, held = _WINDOWS.get(engine.zero_optimization_stage(), ()), vars(engine.optimizer)
+        is_known = (
+            names and held.keys() >= set(names) and not (held.get("cpu_offload") or held.get("offload_optimizer"))
+        )
+        return {name: held[name] for name in names} if is_known and held[names[-1]] else None
+
+    @property
+    def flaw(self) -> str | None:
+        if self._has_open_window() and self._window() is None:
+            return (
+                f"it was saved inside DeepSpeed's window of {self._window_size()} batches, whose gradients only "
+                "stages 2 and 3 without offloading give back"
+            )
+        return None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not (self._is_used and hasattr(self._strategy.model, "micro_steps")):
+            return None
+        window = self._window() if self._has_open_window() else None
+        return {"micro_steps": self._strategy.model.micro_steps, "window": pack(window or {})}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state and self._is_used:
+            engine = self._strategy.model
+            engine.micro_steps = state["micro_steps"]
+            for name, value in unpack(state["window"], self._strategy.root_device).items():
+                setattr(engine.optimizer, name, refilled(getattr(engine.optimizer, name, None), value))

@@ -1,0 +1,98 @@
+"""Real DeepSpeed on three CPU ranks. Lightning's strategy asks for CUDA, but DeepSpeed itself does not."""
+
+import logging
+import os
+import signal
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from lightning_det import DeterministicMixin
+from tests.core.test_agreement import attempt
+from tests.strategies.configurations import recipe, with_strategy
+from tests.support.model import Model, sha
+from tests.support.namespace import pl
+from tests.support.processes import on_ranks
+from tests.support.runs import train
+from tests.trainer.test_stops import Interrupts
+
+pytestmark = pytest.mark.slow
+
+
+class OnCpu(DeterministicMixin, pl.strategies.DeepSpeedStrategy):
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        import deepspeed
+
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=self.config, dist_init_required=False)[:2]
+
+    def setup_environment(self):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo serves, and needs no compiler
+        self.setup_distributed()
+
+    def setup_distributed(self):
+        pl.strategies.DDPStrategy.setup_distributed(self)
+        self._init_deepspeed_distributed()
+
+
+class Drifts(Model):
+    """With `drift`, rank 1 has another gradient in step 6, and the same loss."""
+
+    def __init__(self, drift=False):
+        super().__init__()
+        self.drift = drift
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        if self.drift and self.training and (self.global_step, self.global_rank) == (6, 1):
+            loss.register_hook(lambda gradient: gradient * 1.5)
+        return loss
+
+
+def zero(stage, model=Drifts, every=5, **options):
+    strategy = partial(
+        OnCpu, stage=stage, logging_level=logging.ERROR, reduce_bucket_size=99, allgather_bucket_size=100
+    )
+    return with_strategy(recipe(model, save={"every_n_train_steps": every}, **options), strategy)
+
+
+def ending(run):
+    """Read from the engine, so that it owes nothing to the package."""
+    state = run.trainer.optimizers[0].optimizer.state
+    return sha([[partition, state[partition]] for partition in state]), run.report.status, run.report.verified_steps
+
+
+# An epoch has four batches, so DeepSpeed's windows of three part from Lightning's after the first step.
+WINDOWS = {"accumulate_grad_batches": 3, "every": 1, "max_epochs": 2}
+
+
+def until_killed(root, stage):
+    torch.save(ending(train(root, zero(stage)))[0], root / f"whole{os.environ['LOCAL_RANK']}.pt")
+    killer = Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))
+    train(root, replace(zero(stage), callbacks=lambda: [killer]), "killed")
+
+
+def resumes(root, stage):
+    source, whole = root / "killed" / "0000.ckpt", torch.load(root / f"whole{os.environ['LOCAL_RANK']}.pt")
+    assert ending(train(root, zero(stage), "resumed", source)) == (whole, "verified", 3)
+    run, stopped, _ = attempt(root, zero(stage, partial(Drifts, drift=True)), "diverged", source)
+    assert (stopped, run.report.divergence.step, run.report.divergence.kind) == (True, 6, "grad")
+
+    for precision in ("32-true", "bf16-true"):
+        whole = train(root, chosen := zero(stage, precision=precision, **WINDOWS), precision)
+        assert ending(train(root, chosen, "inside", whole.checkpoints[1]))[:2] == (ending(whole)[0], "verified")
+
+    if stage == 2:  # stage 3 has replaced PyTorch's linear layer for the rest of its process
+        whole = train(root, chosen := zero(1, **WINDOWS), "first stage")
+        reports = [attempt(root, chosen, "again", source)[0].report for source in whole.checkpoints[:2]]
+        assert [report.status for report in reports] == ["verified", "unverifiable"]
+        assert "inside DeepSpeed's window of 3 batches" in reports[1].reason
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_kill_and_resume(tmp_path, stage):
+    assert on_ranks(until_killed, tmp_path, stage) == [None] * 3
+    on_ranks(resumes, tmp_path, stage)
