@@ -1,4 +1,4 @@
-"""The callback entry point through which `lightning-det check` joins a script.
+"""The callback entry point through which `lightning-det check` and `replay` join a script.
 
 Every `Trainer` loads it. It stands outside the package, since importing that registers its strategies.
 """

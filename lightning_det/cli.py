@@ -1,15 +1,17 @@
-"""The command line: `lightning-det check`, `diff` and `show`."""
+"""The command line: `lightning-det check`, `replay`, `diff` and `show`."""
 
 import argparse
 import json
+import math
 import os
 import signal
+import sys
 import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.diagnose.job import DEFAULT_STEPS
-from lightning_det.diagnose.outcome import EXIT_CODES, CannotTellError, Outcome
+from lightning_det.diagnose.outcome import EXIT_CODES, NO_STEP, CannotTellError, Outcome
 
 if TYPE_CHECKING:
     from lightning_det.diagnose.screen import Screen
@@ -21,6 +23,12 @@ _STORED = "a checkpoint, or a folder or file of a ledger; a path or an fsspec UR
 def _steps(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
         raise argparse.ArgumentTypeError(f"give a whole number of 2 or more, not {text!r}: a resume lies between steps")
+    return int(text)
+
+
+def _step(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a global_step, which is a whole number from 0 on, not {text!r}")
     return int(text)
 
 
@@ -41,12 +49,24 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument("--steps", type=_steps, default=DEFAULT_STEPS, metavar="N", help="default: %(default)s")
     checking.add_argument("--no-kernels", action="store_true", help="run as with Deterministic(kernels=False)")
     checking.add_argument("command", nargs=argparse.REMAINDER, help="the command that trains")
+    replaying = add(
+        "replay",
+        "Run a script through one step of a recorded run, prove that it is that step, and describe it.",
+        usage="lightning-det replay RUN --step N [--checkpoint PATH] [--pdb] [--save FILE] [--json] "
+        "[--ledger-dir DIR] [--trust] -- python train.py ARGS",
+    )
+    replaying.add_argument("run", metavar="RUN", help=_STORED)
+    replaying.add_argument("--step", type=_step, required=True, metavar="N", help="the global_step as the step began")
+    replaying.add_argument("--checkpoint", metavar="PATH", help="start here; default: the nearest one, or step 0")
+    replaying.add_argument("--pdb", action="store_true", help="stop at the start of the step's training_step")
+    replaying.add_argument("--save", metavar="FILE", help="write the step's batch, state_dict and gradients")
     diffing = add("diff", "Compare two ledgers, or the runs of two checkpoints.")
     diffing.add_argument("a", metavar="A", help=_STORED)
     diffing.add_argument("b", metavar="B", help="likewise")
     showing = add("show", "Describe a checkpoint or a ledger.")
     showing.add_argument("path", metavar="PATH", help=_STORED)
-    for action in (diffing, showing):
+    for action in (replaying, diffing, showing):
+        action.add_argument("--trust", action="store_true", help="load any object in a checkpoint, which can run code")
         action.add_argument(
             "--ledger-dir",
             action="append",
@@ -57,31 +77,64 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(given: argparse.Namespace, progress: "Screen") -> Outcome:
-    """Each action imports only its own parts: `check` needs a POSIX system, and the others do not."""
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    """argparse cannot take the rest of a line after a positional argument and options."""
+    parser = _parser()
+    if arguments[:1] != ["replay"]:
+        given = parser.parse_args(arguments)
+        if given.action == "check" and given.command[:1] == ["--"]:
+            del given.command[0]
+        return given
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    given, unknown = parser.parse_known_args(arguments[:end], argparse.Namespace(command=arguments[end + 1 :]))
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. Put -- before the command that trains.")
+    return given
+
+
+def _run(given: argparse.Namespace, progress: "Screen", screen: "Screen") -> Outcome:
+    """Each action imports only its own parts: those that run a script need a POSIX system, and the others do not."""
     if given.action == "diff":
         from lightning_det.diagnose.stored.diff import diff
 
-        return diff(given.a, given.b, given.ledger_dir)
+        return diff(given.a, given.b, given.ledger_dir, trust=given.trust)
     if given.action == "show":
         from lightning_det.diagnose.stored.show import show
 
-        return show(given.path, given.ledger_dir)
+        return show(given.path, given.ledger_dir, trust=given.trust)
     if os.name != "posix":
-        raise CannotTellError("check needs Linux or macOS. On Windows, run it under WSL.")
-    from lightning_det.diagnose.runs.check import check
+        raise CannotTellError(f"{given.action} needs Linux or macOS. On Windows, run it under WSL.")
+    if given.action == "check":
+        from lightning_det.diagnose.runs.check import check
 
-    command = given.command[1:] if given.command[:1] == ["--"] else given.command
-    return check(command, given.steps, progress, kernels=not given.no_kernels)
+        return check(given.command, given.steps, progress, screen, kernels=not given.no_kernels)
+    from lightning_det.diagnose.replay.command import replay
+
+    options = {"checkpoint": given.checkpoint, "save": given.save, "trust": given.trust}
+    debugger = screen if given.pdb else None
+    return replay(
+        given.run, given.step, given.command, progress, debugger=debugger, ledger_dirs=given.ledger_dir, **options
+    )
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity. `float` reads these strings, as JavaScript's `Number` does."""
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_for_json, value))
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    given = _parser().parse_args(arguments)
-    from lightning_det.diagnose.screen import Screen  # only now, so that --help is quick
+    given = _parse(list(sys.argv[1:] if arguments is None else arguments))
+    from lightning_det.diagnose.replay.text import print_replay  # only now, so that --help is quick
+    from lightning_det.diagnose.screen import Screen
     from lightning_det.diagnose.wording import print_check, print_diff, print_show
 
     errors = Screen(stderr=True)
-    # The script runs in a session of its own, which these signals do not reach, so they have to unwind `check`.
+    screen = errors if given.json else Screen()
+    # The script runs in a session of its own, which these signals do not reach, so they have to unwind the command.
     hears_hangup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
     hangup = [signal.SIGHUP] if hears_hangup else []
     earlier = {
@@ -89,7 +142,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     }
     outcome: Outcome
     try:
-        outcome = _run(given, errors)
+        outcome = _run(given, errors, screen)
     except CannotTellError as error:
         outcome = {"verdict": "unknown", "error": str(error), "output": error.output}
     except KeyboardInterrupt:
@@ -105,7 +158,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "error" in outcome:
         errors.line(f"lightning-det: {outcome['error']}", "red")
     if given.json:
-        print(json.dumps(outcome, indent=2, default=str))
+        if given.action == "replay":
+            outcome = {"verdict": None, "step": given.step} | NO_STEP | outcome
+        print(json.dumps(_for_json(outcome), indent=2, default=str))
     elif "error" not in outcome:
-        {"check": print_check, "diff": print_diff, "show": print_show}[given.action](Screen(), outcome)
+        printers = {"check": print_check, "replay": print_replay, "diff": print_diff, "show": print_show}
+        printers[given.action](screen, outcome)
     return EXIT_CODES[outcome["verdict"]]

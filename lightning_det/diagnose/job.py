@@ -1,11 +1,36 @@
-"""What `check` asks of one run of the script, and the files through which the run answers."""
+"""What `check` or `replay` asks of one run of the script, and the files through which the run answers."""
 
 import json
+import os
+import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 DEFAULT_STEPS = 20
+ONLY_TRAINERS = "check and replay work only on scripts that call Trainer.fit, and not on a hand-written loop."
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The step of a replay, in the folder of its `branch`. `batch` is the first that is recorded from it on."""
+
+    branch: str
+    step: int
+    batch: int
+    # The first of the steps whose loss and gradients are shown.
+    first_shown: int
+    # Without one, it is looked for in `places`.
+    checkpoint: str | None
+    places: list[str]
+    # For some folders, whether the script must not change them.
+    protected: dict[str, bool]
+    trust: bool
+    save: bool
+    debug: bool
+    trace: bool
+    # Even where that is known to change the step's bits.
+    must_trace: bool = False
 
 
 @dataclass(frozen=True)
@@ -13,8 +38,8 @@ class Job:
     """Positions count training batches from the start of the run. The first run works them out from `steps`."""
 
     folder: str
-    steps: int
-    kernels: bool
+    steps: int = 0
+    kernels: bool = True
     ignore_ckpt_path: bool = False
     save_at: int | None = None
     stop_at: int | None = None
@@ -25,10 +50,12 @@ class Job:
     trace_validation: bool = False
     # What `torch.empty` holds while operators are traced.
     filler: int = 0
+    replay: Wanted | None = None
 
     @classmethod
     def read(cls, path: str) -> "Job":
-        return cls(**json.loads(Path(path).read_text()))
+        fields = json.loads(Path(path).read_text())
+        return cls(**fields | {"replay": fields["replay"] and Wanted(**fields["replay"])})
 
     def write(self) -> None:
         self.files.job.write_text(json.dumps(asdict(self)))
@@ -37,6 +64,11 @@ class Job:
     def files(self) -> "Files":
         return Files(self.folder)
 
+    def refuse(self, reason: str) -> NoReturn:
+        """An exception could be caught by the script, which would then go on."""
+        publish(self.files.refusal, reason)
+        wait_to_be_killed()
+
 
 class Files:
     def __init__(self, folder: str) -> None:
@@ -44,11 +76,19 @@ class Files:
         self.job = root / "job.json"
         self.output = root / "output.txt"
         self.progress = root / "progress.json"
+        self.refusal = root / "refusal.json"
         self.ledger = root / "ledger"
         self.checkpoint = root / "checkpoint" / "midway.ckpt"
         self.scripts_root = root / "root"
         # One place for all runs, since ModelCheckpoint drops its state when its folder has changed.
         self.scripts_checkpoints = root.parent / "checkpoints"
+        # Those of a replay. `debugging` has the size of the output when the debugger began.
+        self.choice = root.parent / "choice.json"
+        self.shadow = root / "shadow"
+        self.tracing = root / "tracing"
+        self.debugging = root / "debugging.json"
+        self.keyboard = root / "keyboard"
+        self.saved = root / "saved.pt"
 
     def notes(self, rank: int) -> Path:
         return self.folder / f"notes{rank}.json"
@@ -61,7 +101,13 @@ class Files:
 
 
 def publish(path: Path, value: Any) -> None:
-    """The file appears whole or not at all, as `check` reads it while the script runs."""
-    draft = path.with_suffix(".draft")
+    """The file appears whole or not at all, as the command reads it while the script runs."""
+    draft = path.with_suffix(f".{os.getpid()}.draft")
     draft.write_text(json.dumps(value))
     draft.replace(path)
+
+
+def wait_to_be_killed() -> NoReturn:
+    """An exit would run the rest of the script, which may write its results."""
+    while True:
+        threading.Event().wait()

@@ -7,6 +7,8 @@ from typing import Any
 Outcome = dict[str, Any]
 
 EXIT_CODES = {"same": 0, "different": 1, "unknown": 2}
+# What any outcome of `replay` has.
+NO_STEP: Outcome = {"checkpoint": None, "verified_steps": 0, "samples": None, "loss": None, "non_finite": None}
 
 
 class CannotTellError(Exception):
@@ -15,6 +17,11 @@ class CannotTellError(Exception):
     def __init__(self, message: str, output: str | None = None) -> None:
         super().__init__(message)
         self.output = output
+
+    @property
+    def in_brief(self) -> str:
+        last = (self.output or "").strip().rpartition("\n")[2]
+        return str(self) + (f" Its last output was: {last}" if last else "")
 
 
 def overall(verdicts: Iterable[str]) -> str:

@@ -12,3 +12,7 @@ def some(names: Sequence[str]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def kinds_named(kinds: dict[str, list[str]]) -> str:
+    return "; ".join(kind if names in ([], [kind]) else f"{kind} ({some(names)})" for kind, names in kinds.items())

@@ -4,47 +4,58 @@ import os
 from typing import Any
 
 from lightning_det.diagnose.outcome import Outcome
-from lightning_det.diagnose.phrases import counted, some
+from lightning_det.diagnose.phrases import counted, kinds_named, some
 from lightning_det.diagnose.screen import Screen
 from lightning_det.ledger.record import KINDS
 
-_STYLES = {"same": "bold green", "different": "bold red", "unknown": "bold yellow"}
+STYLES = {"same": "bold green", "different": "bold red", "unknown": "bold yellow"}
 _ANSWERS = {"same": "yes", "different": "no", "unknown": "cannot tell"}
 _MAP_ROWS = 24
 _CALLERS = 3
 
 
-def print_check(screen: Screen, outcome: Outcome) -> None:
-    ranks = f" on all {outcome['ranks']} ranks" if outcome["ranks"] > 1 else ""
-    for question, answer in (("Repeats", outcome["repeats"]), ("Resumes", outcome["resumes"])):
-        screen.line(f"{question}: {_ANSWERS[answer['verdict']]}", _STYLES[answer["verdict"]])
-        if answer["verdict"] == "same":
-            screen.field("Same", f"{_steps(answer)}, bit for bit{ranks}")
-        if answer["harmless"]:
-            screen.field("Except", f"{_kinds(answer['harmless'])}, with no effect on the training in these steps")
-        if answer["reason"]:
-            screen.field("Reason", answer["reason"])
-        if answer["difference"]:
-            _print_difference(screen, answer["difference"], "First at")
-            _print_cause(screen, answer["cause"])
-    _print_notes(screen, outcome["notes"])
+def print_verdict(screen: Screen, question: str, answer: dict[str, Any], ranks: int) -> None:
+    screen.line(f"{question.title()}: {_ANSWERS[answer['verdict']]}", STYLES[answer["verdict"]])
+    if answer["verdict"] == "same":
+        screen.field("Same", f"{_steps(answer)}, bit for bit" + f" on all {ranks} ranks" * (ranks > 1))
+    if answer["harmless"]:
+        screen.field("Except", f"{kinds_named(answer['harmless'])}, with no effect on the training in these steps")
+    if answer["reason"]:
+        screen.field("Reason", answer["reason"])
+    if answer["difference"]:
+        print_difference(screen, answer["difference"], "First at")
 
 
-def _print_cause(screen: Screen, cause: dict[str, Any]) -> None:
-    screen.field("Cause", cause["summary"], "bold")
-    if place := cause["place"]:
-        doing = [place["operator"], place["phase"], place["node"] and f"in {place['node']}", f"rank {place['rank']}"]
-        screen.field("Operator", ", ".join(filter(None, doing)))
-        for label, key in (("Module", "module"), ("Function", "function")):
-            screen.fields(label, filter(None, [place[key]]))
-        screen.fields("Line", [_line(place)] if place["file"] else [])
-        screen.fields("Inside", map(_line, place["inside"]))
-        screen.fields("Called from", map(_line, place["callers"][:_CALLERS]))
+def print_cause(screen: Screen, question: str, cause: dict[str, Any]) -> None:
+    screen.line(f"Why it does not {question.removesuffix('s')}:", "bold")
+    label = "Cause" if cause["confirmed"] else "Not found" if cause["type"] == "unknown" else "Suspect"
+    screen.field(label, cause["summary"], "bold")
+    if cause["place"]:
+        print_place(screen, cause["place"])
     screen.field("Remedy", cause["remedy"])
 
 
+def print_check(screen: Screen, outcome: Outcome) -> None:
+    """The verdicts and their causes were printed as they came."""
+    print_notes(screen, outcome["notes"])
+
+
+def print_place(screen: Screen, place: dict[str, Any]) -> None:
+    doing = [place["operator"], place["phase"], place["node"] and f"in {place['node']}", f"rank {place['rank']}"]
+    screen.field("Operator", ", ".join(filter(None, doing)))
+    for label, key in (("Module", "module"), ("Function", "function")):
+        screen.fields(label, filter(None, [place[key]]))
+    screen.fields("Line", [_line(place)] if place["file"] else [])
+    screen.fields("Inside", map(_line, place["inside"]))
+    screen.fields("Called from", map(_line, place["callers"][:_CALLERS]))
+
+
+def shortened(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
 def _line(line: dict[str, Any]) -> str:
-    return f"{line['file'].removeprefix(os.path.join(os.getcwd(), ''))}:{line['line']}  {line['source']}"
+    return f"{shortened(line['file'])}:{line['line']}  {line['source']}"
 
 
 def print_diff(screen: Screen, outcome: Outcome) -> None:
@@ -54,17 +65,17 @@ def print_diff(screen: Screen, outcome: Outcome) -> None:
         "different": "Different.",
         "unknown": "Cannot tell.",
     }
-    screen.line(headline[verdict], _STYLES[verdict])
+    screen.line(headline[verdict], STYLES[verdict])
     for label in "ab":
         side = outcome[label]
         screen.field(label.upper(), side["path"] + (f" (branch {side['branch']})" if side["branch"] else ""))
     screen.fields("Problem", outcome["problems"])
     if difference := outcome["difference"]:
-        _print_difference(screen, difference, "First at")
+        print_difference(screen, difference, "First at")
         if not (training := outcome["training_difference"]):
             screen.field("Training", "the losses, gradients and state are the same in all compared steps")
         elif training != difference:
-            _print_difference(screen, training, "Training at")
+            print_difference(screen, training, "Training at")
     if changed := outcome["environment"]:
         rows = ([name, *("-" if value is None else value for value in pair)] for name, pair in changed.items())
         screen.table(["Environment", "A", "B"], rows)
@@ -72,19 +83,15 @@ def print_diff(screen: Screen, outcome: Outcome) -> None:
         screen.field("Environment", "no difference")
     if verdict == "different" and outcome["map"]:
         _print_map(screen, outcome["map"])
-    _print_notes(screen, outcome["notes"])
+    print_notes(screen, outcome["notes"])
 
 
-def _print_difference(screen: Screen, at: dict[str, Any], label: str) -> None:
+def print_difference(screen: Screen, at: dict[str, Any], label: str) -> None:
     during = "the validation at " * at["validation"] + "the end of training at " * at["end"]
     moment = f"{during}step {at['step']} (epoch {at['epoch']}, batch {at['batch_idx']})"
     screen.field(label, f"{moment} on rank{'s' * (len(at['ranks']) > 1)} {some(list(map(str, at['ranks'])))}")
     later = [kind for kind in at["kinds"] if kind != at["kind"]]
-    screen.field("Differs", _kinds({at["kind"]: at["names"]}) + (f"; also {', '.join(later)}" if later else ""))
-
-
-def _kinds(kinds: dict[str, list[str]]) -> str:
-    return "; ".join(kind if names in ([], [kind]) else f"{kind} ({some(names)})" for kind, names in kinds.items())
+    screen.field("Differs", kinds_named({at["kind"]: at["names"]}) + (f"; also {', '.join(later)}" if later else ""))
 
 
 def _print_map(screen: Screen, spans: list[dict[str, Any]]) -> None:
@@ -115,7 +122,7 @@ def print_show(screen: Screen, outcome: Outcome) -> None:
     )
     screen.fields("Branch", filter(None, [outcome["branch"]]))
     screen.fields("Not exact", filter(None, [outcome["inexact"]]))
-    screen.field("Weights", weights["reason"], _STYLES[weights["verdict"]])
+    screen.field("Weights", weights["reason"], STYLES[weights["verdict"]])
     screen.field("To verify", verifiable["problem"] or _steps(verifiable))
     _print_setting(screen, outcome)
     if run := outcome["ledger"]:
@@ -157,6 +164,6 @@ def _steps(span: dict[str, Any]) -> str:
     return f"{counted(count, 'step')} (global_step {_range(span)})" if count else "no steps"
 
 
-def _print_notes(screen: Screen, notes: list[str]) -> None:
+def print_notes(screen: Screen, notes: list[str]) -> None:
     for note in ["", *notes] if notes else ():
         screen.line(note)

@@ -1,12 +1,14 @@
 """The bytes of a ledger part. docs/formats.md describes them, and any change here is a new format."""
 
 import json
+import math
 import re
 import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from lightning_det.ledger.record import MOMENTS_IN_ORDER, Group, Record, When, tag_width
@@ -15,6 +17,7 @@ LEDGER_VERSION = 2
 LARGEST_FRAME = 16 * 2**20
 PART_NAME = re.compile(r"(\d{12})-(\d+)\.ledger")
 
+_MOST_RANKS = 2**20
 _MAGIC = b"lightning_det ledger\n"
 # The length has a checksum of its own, so that a damaged one is not taken for a write cut short.
 _FRAME = struct.Struct("<III")
@@ -70,10 +73,19 @@ class Encoder:
 
 def decode(data: bytes) -> Part:
     """Raises DamagedError, except for a last record that a kill cut short, which is left out."""
+    return _decode(data, None)
+
+
+def decode_header(data: bytes) -> Part:
+    """Without the records, be they damaged or not."""
+    return _decode(data, 1)
+
+
+def _decode(data: bytes, frames: int | None) -> Part:
     if not data.startswith(_MAGIC):
         raise DamagedError("it does not start like a ledger")
     try:
-        return _decode_frames(_payloads(data))
+        return _decode_frames(islice(_payloads(data), frames))
     except (ValueError, TypeError, LookupError, RecursionError, struct.error, zlib.error) as error:
         raise DamagedError(f"a record cannot be read ({error})") from error
 
@@ -101,9 +113,7 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
     first = next(payloads, b"")
     if first[:1] != _HEADER:
         raise DamagedError("its header is missing")
-    part = Part(json.loads(first[1:]))
-    if part.header["format"] not in range(1, LEDGER_VERSION + 1):
-        raise DamagedError(f"it has format {part.header['format']!r}, which needs a newer lightning-det")
+    part = Part(_checked(json.loads(first[1:])))
     layouts: list[tuple[str, tuple[str, ...]]] = []
     for payload in payloads:
         if payload[:1] == _NAMES:
@@ -116,6 +126,29 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
         else:
             raise DamagedError("it holds a record of an unknown type")
     return part
+
+
+def _checked(header: Any) -> dict[str, Any]:
+    """A checksum does not show that the values are ones that a reader can use."""
+    if not isinstance(header, dict) or "format" not in header:
+        raise DamagedError("its header names no format")
+    if header["format"] not in range(1, LEDGER_VERSION + 1):
+        raise DamagedError(f"it has format {header['format']!r}, which needs a newer lightning-det")
+    environment, ignore = header.get("environment", {}), header.get("ignore", [])
+    is_sound = {
+        "environment": isinstance(environment, dict) and _is_count(environment.get("world size", 1), _MOST_RANKS),
+        "every_n_steps": _is_count(header.get("every_n_steps", 1), math.inf),
+        "ignore": isinstance(ignore, list) and all(isinstance(path, str) for path in ignore),
+        "seed": isinstance(header.get("seed"), int | None),
+        **{key: isinstance(header.get(key), str | None) for key in ("run", "segment", "branch", "branched_at")},
+    }
+    if key := next((key for key, holds in is_sound.items() if not holds), None):
+        raise DamagedError(f"its header has an impossible {key}")
+    return header
+
+
+def _is_count(value: Any, most: float) -> bool:
+    return type(value) is int and 1 <= value <= most
 
 
 def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]], version: int) -> Record:

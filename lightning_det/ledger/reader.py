@@ -1,16 +1,17 @@
 """Reads the records that a checkpoint's resume is compared with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 from typing import Any
 
-from lightning_det.ledger.codec import LARGEST_FRAME, PART_NAME, DamagedError, Part, decode
+from lightning_det.ledger.codec import LARGEST_FRAME, PART_NAME, DamagedError, Part, decode, decode_header
 from lightning_det.ledger.environment import changes
 from lightning_det.ledger.record import STEP, Record
 from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
 
+BYTES_FOR_HEADER = 2**16
 _LARGEST_PART = 4 * LARGEST_FRAME
 _LARGEST_MARK = 4096
 
@@ -37,12 +38,22 @@ class Reference:
 
 
 def read_part(store: Store, segment: Segment, rank: int, name: str) -> Part:
+    return _read_part(store, segment, rank, name, _LARGEST_PART + 1, decode)
+
+
+def read_header(store: Store, segment: Segment, rank: int, name: str) -> dict[str, Any]:
+    return _read_part(store, segment, rank, name, BYTES_FOR_HEADER, decode_header).header
+
+
+def _read_part(
+    store: Store, segment: Segment, rank: int, name: str, limit: int, decoded: Callable[[bytes], Part]
+) -> Part:
     path = store.path(segment, rank, name)
     try:
-        data = _read(store, path, _LARGEST_PART + 1)
+        data = _read(store, path, limit)
         if len(data) > _LARGEST_PART:
             raise DamagedError(f"it is over the limit of {_LARGEST_PART} bytes")
-        part = decode(data)
+        part = decoded(data)
     except FileNotFoundError:
         raise UnreadableError(f"the ledger file {store.shown(path)} is missing") from None
     except DamagedError as error:

@@ -28,3 +28,10 @@ def check(project, capsys):
     from tests.diagnose.scripts import run_check
 
     return partial(run_check, capsys)
+
+
+@pytest.fixture
+def replay(project, capsys):
+    from tests.diagnose.scripts import run_replay
+
+    return partial(run_replay, capsys)

@@ -1,12 +1,14 @@
 """An ordinary training script with places to plant a fault in, and `check` run on it."""
 
 import json
+import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent, indent
 
 import psutil
+import pytest
 
 from lightning_det.cli import main
 from tests.support.namespace import pl
@@ -138,3 +140,26 @@ def run_check(capsys, *options, launcher=(sys.executable,), **planted):
     printed = capsys.readouterr()
     assert not processes_in(script.parent)
     return Checked(status, json.loads(printed.out), printed.err, script)
+
+
+def record(**planted):
+    """Writes the script and runs it in this process, which spares starting a Python."""
+    Path("train.py").write_text(source(**planted))
+    runpy.run_path("train.py", run_name="__main__")
+
+
+def run_replay(capsys, step, *options, run=".", arguments=()):
+    capsys.readouterr()
+    command = ["replay", str(run), "--step", str(step), "--json", *map(str, options)]
+    status = main([*command, "--", sys.executable, "train.py", *arguments])
+    printed = capsys.readouterr()
+    assert not processes_in(Path.cwd()) and "Traceback" not in printed.err.partition("Run 1")[0]
+    outcome = json.loads(printed.out, parse_constant=pytest.fail)
+    assert outcome.keys() >= {"verdict", "step", "checkpoint", "verified_steps", "samples", "loss", "non_finite"}
+    return Checked(status, outcome, printed.err, Path("train.py").resolve())
+
+
+def files_in(folder):
+    """With their times, since a file that is written again may have the same contents."""
+    paths = (path for path in folder.rglob("*") if path.name != "train.py")
+    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in paths}

@@ -10,14 +10,10 @@ import psutil
 import pytest
 
 from lightning_det.cli import main
-from tests.diagnose.scripts import JITTER, processes_in, source
+from tests.diagnose.scripts import JITTER, files_in, processes_in, source
 
 OTHER_NAMESPACE = "pytorch_lightning" if os.environ.get("LIGHTNING") == "lightning.pytorch" else "lightning.pytorch"
 PASSES = (0, "same", "same")
-
-
-def files_in(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*") if path.name != "train.py"}
 
 
 def test_a_clean_script_passes_and_its_files_stay_untouched(check, project):

@@ -1,1 +1,1 @@
-"""The part of `check` that runs inside the processes of the script."""
+"""The part of `check` and `replay` that runs inside the processes of the script."""

@@ -1,18 +1,18 @@
-"""The callback that does one rank's part of a job: it saves midway, traces, stops the run and reports."""
+"""The callback that does one rank's part of a check: it saves midway, traces, stops the run and reports."""
 
-import threading
+import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from lightning_det.diagnose.inside.holdings import Holdings
-from lightning_det.diagnose.job import Files, Job, publish
+from lightning_det.diagnose.inside.reporter import Reporter
+from lightning_det.diagnose.job import Files, Job
 from lightning_det.diagnose.trace.tracer import Tracer
 from lightning_det.fingerprint import leaves
 from lightning_det.objects import generators
-from lightning_det.trainer.callback import Callback, Deterministic
-from lightning_det.trainer.fit import Fit
+from lightning_det.trainer.callback import Deterministic
 from lightning_det.trainer.internals.logged import validation_metrics
 from lightning_det.trainer.listeners import callbacks_of
 
@@ -20,24 +20,13 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class Probe(Callback):
-    """Stands first among the callbacks, so that the script's own do nothing after the last step."""
-
+class Probe(Reporter):
     def __init__(self, job: Job, deterministic: Deterministic, *, is_added: bool) -> None:
-        self._job, self._deterministic = job, deterministic
+        super().__init__(job, deterministic)
         self._save_at, self._stop_at = job.save_at, job.stop_at
-        self._notes: dict[str, Any] = {"is_added": is_added, "validations": 0, "epoch_ends": 0}
+        self._notes |= {"is_added": is_added, "validations": 0, "epoch_ends": 0}
         self._tracer: Tracer | None = None
         self._tracing = ExitStack()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Spawned workers may be sent the whole trainer.
-        return object, ()
-
-    @property
-    def _fit(self) -> Fit:
-        assert self._deterministic._fit
-        return self._deterministic._fit
 
     def _holdings(self) -> Holdings:
         return Holdings(self._fit.trainer, self._fit.loading.users_loaders())
@@ -82,9 +71,8 @@ class Probe(Callback):
         if done >= self._stop_at:
             self._finish(done)
         self._notes["epoch_ends"] = trainer.current_epoch - self._notes["first_epoch"]
-        if trainer.is_global_zero:
-            start = self._notes["start"]
-            publish(self._job.files.progress, [done - start, self._stop_at - start])
+        ran, total = done - self._notes["start"], self._stop_at - self._notes["start"]
+        self._show_progress(ran, total, f"batch {ran + 1} of {total}")
         if self._tracer:
             self._trace_state()
             self._tracer.stage = f"batch {done}"
@@ -93,7 +81,9 @@ class Probe(Callback):
     def _note_start(self, trainer: "Trainer", done: int) -> None:
         fit, steps, window = self._fit, self._job.steps, trainer.accumulate_grad_batches
         if self._stop_at is None:
-            self._save_at, self._stop_at = done + steps // 2 * window, done + steps * window
+            # A short script is saved halfway through the steps that it has.
+            midway = int(max(min(steps, _steps_left(trainer)) // 2, 1))
+            self._save_at, self._stop_at = done + midway * window, done + steps * window
         found = fit.generators.globals | fit.generators.held()
         self._notes |= {
             "start": done,
@@ -178,17 +168,13 @@ class Probe(Callback):
         fit.trainer.strategy.checkpoint_io.teardown()  # waits for a save in the background
         self._report()
 
-    def _report(self) -> NoReturn:
-        """Then waits to be killed. An exit would run the rest of the script, which may write its results."""
-        fit, path = self._fit, self._fit.trainer.ckpt_path
-        self._notes |= {
-            "ranks": fit.ranks.size,
-            "ckpt_path": path and str(path),
-            "warnings": sorted(fit.messages.said),
-        }
-        publish(self._job.files.notes(fit.ranks.rank), self._notes)
-        while True:
-            threading.Event().wait()
+
+def _steps_left(trainer: "Trainer") -> float:
+    """An estimate. `estimated_stepping_batches` refuses some trainers, and may set the data up."""
+    epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+    by_epochs = epochs * trainer.num_training_batches / trainer.accumulate_grad_batches
+    left = min(by_epochs, trainer.max_steps if trainer.max_steps >= 0 else math.inf) - trainer.global_step
+    return left if left > 0 else math.inf
 
 
 def _monitored(trainer: "Trainer") -> list[str]:

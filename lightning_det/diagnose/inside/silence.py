@@ -2,11 +2,25 @@
 
 import inspect
 import os
+from contextlib import suppress
 from typing import Any
 
+from lightning_det.trainer.namespaces import in_namespace
 from lightning_det.trainer.nothing import Nothing
 
 _MARK = "_is_silenced"
+
+
+def silence_new_loggers(namespace: str, folder: str) -> None:
+    """Scripts use a logger before they give it to a Trainer."""
+    in_namespace(namespace, "loggers.Logger").__new__ = staticmethod(lambda kind, *_, **__: _blank(kind, folder))
+
+
+def own_folder(logger: Any) -> Any:
+    """Where it would have written."""
+    with suppress(Exception):  # the user's property, on an object whose methods do nothing
+        return object.__getattribute__(logger, "save_dir")
+    return None
 
 
 def silence(logger: Any, folder: str) -> Any:

@@ -1,4 +1,4 @@
-"""Changes Lightning, in a process that `check` started, so that `fit` does the job and writes to no user's folder.
+"""Changes Lightning, in a process that a command started, so that `fit` does the job and writes to no user's folder.
 
 The classes are changed, since the entry point is not told which trainer is being built.
 """
@@ -13,10 +13,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from _lightning_det_entry import JOB_VARIABLE
+from lightning_det.diagnose.inside.arrival import arrive
 from lightning_det.diagnose.inside.probe import Probe
-from lightning_det.diagnose.inside.silence import silence
+from lightning_det.diagnose.inside.replayer import Replayer
+from lightning_det.diagnose.inside.silence import own_folder, silence
+from lightning_det.diagnose.inside.starting import chosen_checkpoint, load_checkpoint
 from lightning_det.diagnose.job import Files, Job
+from lightning_det.diagnose.replay.target import history_of
 from lightning_det.strategies import DeterministicMixin
 from lightning_det.trainer.callback import Deterministic
 from lightning_det.trainer.internals.interception import intercept, is_tuning, move_root
@@ -26,19 +29,22 @@ from lightning_det.trainer.namespaces import in_namespace_of
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
+# Where the script would have saved its checkpoints.
+_PLACES = "_lightning_det_places"
+
 
 @cache
 def take_over() -> None:
-    job = Job.read(os.environ[JOB_VARIABLE])
-    threading.Thread(target=_end_with_check, args=(job,), daemon=True).start()
+    job = arrive()
+    threading.Thread(target=_end_with_command, args=(job,), daemon=True).start()
     intercept("build", partial(_build, job))
     intercept("select checkpoint", partial(_select_checkpoint, job))
     intercept("attach callbacks", partial(_attach_callbacks, job))
     intercept("save", partial(_save_checkpoint, job))
 
 
-def _end_with_check(job: Job) -> None:
-    """`check` holds this lock for as long as it lives, so even a SIGKILL to it leaves no script running."""
+def _end_with_command(job: Job) -> None:
+    """The command holds this lock for as long as it lives, so even a SIGKILL to it leaves no script running."""
     with job.files.job.open() as file:
         fcntl.flock(file, fcntl.LOCK_SH)
     os.killpg(0, signal.SIGKILL)
@@ -53,8 +59,12 @@ class _Stowaway:
 
 def _build(job: Job, trainer: "Trainer", original: Callable[..., None], *arguments: Any) -> None:
     vars(trainer)["_lightning_det_check"] = _Stowaway()
+    places = [trainer.default_root_dir]
     move_root(trainer, str(job.files.scripts_root))
     original(*arguments)
+    savers = filter(is_checkpointer, callbacks_of(trainer))
+    places = [*(getattr(saver, "dirpath", None) for saver in savers), *map(own_folder, trainer.loggers), *places]
+    vars(trainer)[_PLACES] = [str(place) for place in places if place and not _is_ours(job, place)]
     _redirect(job, trainer)
 
 
@@ -66,6 +76,10 @@ def _redirect(job: Job, trainer: "Trainer") -> None:
             saver.dirpath = str(job.files.scripts_checkpoints / str(number))
 
 
+def _is_ours(job: Job, path: Any) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(job.files.folder.parent)
+
+
 def _is_the_fit(trainer: "Trainer") -> bool:
     return trainer.state.fn == "fit" and not is_tuning(trainer)
 
@@ -73,6 +87,11 @@ def _is_the_fit(trainer: "Trainer") -> bool:
 def _select_checkpoint(
     job: Job, trainer: "Trainer", original: Callable[..., Any], stage: Any, path: Any, **options: Any
 ) -> Any:
+    if _is_the_fit(trainer) and job.replay:
+        found = chosen_checkpoint(job, [*vars(trainer)[_PLACES], *([str(path)] if path else []), os.getcwd()])
+        # A run that began at a checkpoint without this package's entry has its start only there.
+        if found or not history_of(job.replay.branch).line[0].first_batch:
+            return found
     if _is_the_fit(trainer) and (job.resumes or job.ignore_ckpt_path):
         return job.resumes and str(Files(job.resumes).checkpoint)
     return original(stage, path, **options)
@@ -84,7 +103,8 @@ def _attach_callbacks(job: Job, trainer: "Trainer", original: Callable[..., None
     _redirect(job, trainer)
     vars(trainer)["profiler"] = in_namespace_of(trainer, "profilers.PassThroughProfiler")()
     if trainer.num_nodes > 1:
-        raise RuntimeError("lightning-det check runs on one node. Give the script num_nodes=1.")
+        job.refuse("the script asks for several nodes, and this command runs on one. Give it num_nodes=1.")
+    vars(trainer.strategy)["remove_checkpoint"] = partial(_remove_checkpoint, job, trainer)
     callbacks = callbacks_of(trainer)[:]
     own = next((item for item in callbacks if isinstance(item, Deterministic)), None)
     if own is None and not _is_the_fit(trainer):
@@ -99,12 +119,21 @@ def _attach_callbacks(job: Job, trainer: "Trainer", original: Callable[..., None
         if own is None:
             callbacks.insert(before_checkpointers(callbacks), deterministic)
         is_added = own is None and not isinstance(trainer.strategy, DeterministicMixin)
-        vars(trainer)["callbacks"] = [Probe(job, deterministic, is_added=is_added), *callbacks]
+        reporter = Replayer(job, deterministic) if job.replay else Probe(job, deterministic, is_added=is_added)
+        vars(trainer)["callbacks"] = [reporter, *callbacks]
+        if job.replay:
+            vars(trainer.strategy)["load_checkpoint"] = partial(load_checkpoint, job, trainer)
 
 
 def _save_checkpoint(
     job: Job, trainer: "Trainer", original: Callable[..., None], filepath: Any, *arguments: Any, **options: Any
 ) -> None:
-    if not Path(os.path.realpath(filepath)).is_relative_to(job.files.folder.parent):
+    if not _is_ours(job, filepath):
         filepath = job.files.scripts_checkpoints / "saved" / Path(filepath).name
     original(filepath, *arguments, **options)
+
+
+def _remove_checkpoint(job: Job, trainer: "Trainer", filepath: Any) -> None:
+    """A resumed ModelCheckpoint knows the user's earlier files, and would delete a remote one."""
+    if _is_ours(job, filepath):
+        type(trainer.strategy).remove_checkpoint(trainer.strategy, filepath)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.phrases import some
 from lightning_det.diagnose.runs.remedies import remedy_for
 from lightning_det.diagnose.trace.origins import Origin
@@ -31,7 +30,20 @@ _KEEP = (
 
 def _cause(type_: str, summary: str, remedy: str, names: Sequence[str] = (), found: _Found | None = None) -> Cause:
     place = found and (found[1].place["file"] or found[1].sort == "operator") and found[1].place | {"rank": found[0]}
-    return {"type": type_, "summary": summary, "names": list(names), "place": place or None, "remedy": remedy}
+    told = {"type": type_, "summary": summary, "names": list(names), "place": place or None, "remedy": remedy}
+    return told | {"confirmed": True, "suspects": []}
+
+
+def suspected(cause: Cause, *, unless: bool = False) -> Cause:
+    """`unless` tells whether a run has confirmed it."""
+    summary = f"{cause['summary']} This is a suspect: no run has confirmed it."
+    return cause if unless else cause | {"confirmed": False, "summary": summary}
+
+
+def _beside(cause: Cause, suspects: Sequence[str]) -> Cause:
+    """For names that differ too, which may or may not be behind what was found."""
+    summary = f"{cause['summary']} Suspects, which no run has confirmed: {some(suspects)}."
+    return cause | {"suspects": list(suspects), "summary": summary} if suspects else cause
 
 
 def _what_differs(finding: Finding, initial: Sequence[str]) -> tuple[str, Sequence[str]]:
@@ -55,7 +67,8 @@ def initial_state(names: Sequence[str], generators: Sequence[str]) -> Cause:
     summary = f"The initial weights differ ({some(names)}), although there is a seed. "
     summary += "Most likely they are drawn before the seed is set, or from a generator that it does not reach"
     summary += f". These start from another state in each run: {some(generators)}." if generators else "."
-    return _cause("initial_state", summary, f"{_SEED_FIRST} Give any generator of your own a seed too.", names)
+    remedy = f"{_SEED_FIRST} Give any generator of your own a seed too."
+    return suspected(_cause("initial_state", summary, remedy, names))
 
 
 def hash_seed(finding: Finding, initial: Sequence[str], found: _Found | None) -> Cause:
@@ -92,22 +105,19 @@ def batch(
     names = finding.differing.get("batch", ())
     summary = f"The batch differs ({some(names)}). "
     if is_resume:
-        summary += "The data depends on state that the checkpoint lacks"
-        return _cause("batch", summary + (f", perhaps {some(attributes)}." if attributes else "."), _KEEP, names, found)
-    if attributes:
-        summary += f"The data is built differently in each run: {some(attributes)}. "
-    if generators:
-        summary += f"These generators have no seed: {some(generators)}."
+        summary, remedy = f"{summary}The data depends on state that the checkpoint lacks.", _KEEP
     else:
-        summary += "Likely causes are a generator made without a seed, the clock, or the order of a folder's files."
-    remedy = "Call seed_everything(42) before the data is built, draw from the global generators, and sort file lists."
-    return _cause("batch", summary, remedy, names, found)
+        summary += "Look for a generator made without a seed, the clock, or the order of a folder's files."
+        remedy = (
+            "Call seed_everything(42) before the data is built, draw from the global generators, and sort file lists."
+        )
+    return _beside(_cause("batch", summary, remedy, names, found), [*attributes, *generators])
 
 
 def learning_rate(finding: Finding, attributes: Sequence[str]) -> Cause:
     what, names = _what_differs(finding, ())
-    summary = f"{what}, with equal steps before it" + (f", and so does {some(attributes)}." if attributes else ".")
-    return _cause("lr", summary, "Let the schedule depend on the step, the epoch and logged metrics alone.", names)
+    remedy = "Let the schedule depend on the step, the epoch and logged metrics alone."
+    return _beside(_cause("lr", f"{what}, with equal steps before it.", remedy, names), attributes)
 
 
 def operator(found: _Found, environment: dict[str, Any]) -> Cause:
@@ -130,12 +140,10 @@ def outside_value(finding: Finding, found: _Found, attributes: Sequence[str]) ->
         summary = "A tensor that was made before this step, or outside PyTorch, differs when it is first used."
     else:
         summary = f"A value from outside PyTorch differs as it enters{values}."
-    if attributes:
-        summary += f" The runs already begin with another {some(attributes)}."
     if fields := finding.differing.get("batch"):
         summary += f" The batch differs too ({some(fields)})."
     remedy = f"Look for {_OUTSIDE}. Draw random values from a seeded generator."
-    return _cause("outside_value", summary, remedy, attributes, found)
+    return _beside(_cause("outside_value", summary, remedy, attributes, found), attributes)
 
 
 def other_path(found: _Found) -> Cause:
@@ -149,8 +157,8 @@ def lost_attributes(names: Sequence[str]) -> Cause:
 
 
 def lost_state(found: _Found, suspects: Sequence[str]) -> Cause:
-    summary = "Whole runs agree here and a resumed one does not, so this uses state that the checkpoint lacks"
-    return _cause("state", summary + (f", perhaps {some(suspects)}." if suspects else "."), _KEEP, suspects, found)
+    summary = "Whole runs agree here and a resumed one does not, so this uses state that the checkpoint lacks."
+    return _beside(_cause("state", summary, _KEEP, suspects, found), suspects)
 
 
 def not_restored(broken: dict[str, Any]) -> Cause:
@@ -160,7 +168,8 @@ def not_restored(broken: dict[str, Any]) -> Cause:
 
 
 def environment(changes: Sequence[str]) -> Cause:
-    return _cause("environment", f"The environment differs: {'; '.join(changes)}.", "Give these settings fixed values.")
+    summary = f"The environment differs: {'; '.join(changes)}."
+    return suspected(_cause("environment", summary, "Give these settings fixed values."))
 
 
 def length(one: int, other: int) -> Cause:
@@ -174,17 +183,16 @@ def position() -> Cause:
 
 
 def as_above() -> Cause:
-    return _cause("as_above", "The script does not repeat, which can explain this too.", "Fix that, and check again.")
+    summary = "The script does not repeat, which can explain this too."
+    return suspected(_cause("as_above", summary, "Fix that, and check again."))
 
 
 def not_found(suspects: Sequence[str]) -> Cause:
     summary = "The difference did not come again while operators were traced."
-    summary += f" The checkpoint lacks {some(suspects)}." if suspects else ""
     remedy = "It is rare, a race, or within compiled code, which a trace runs eagerly. Check without torch.compile."
-    return _cause("unknown", summary, remedy, suspects)
+    return _beside(_cause("unknown", summary, remedy, suspects), suspects) | {"confirmed": False}
 
 
-def search_failed(error: CannotTellError) -> Cause:
-    last = (error.output or "").strip().rpartition("\n")[2]
-    summary = f"The search for the cause ended early: {error}" + (f" Its last output was: {last}" if last else "")
-    return _cause("unknown", summary, "Start from the first tensor that differs.")
+def search_failed(reason: str) -> Cause:
+    summary = f"The search for the cause ended early: {reason}"
+    return _cause("unknown", summary, "Start from the first tensor that differs.") | {"confirmed": False}

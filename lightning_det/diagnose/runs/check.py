@@ -1,11 +1,9 @@
 """`lightning-det check`: the three runs, and the two verdicts."""
 
-import os
 import shutil
-import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from lightning_det.diagnose.job import Job
@@ -13,38 +11,82 @@ from lightning_det.diagnose.outcome import CannotTellError, Outcome, overall
 from lightning_det.diagnose.phrases import counted, some
 from lightning_det.diagnose.runs import causes
 from lightning_det.diagnose.runs.recording import Contrast, Recording, contrast
-from lightning_det.diagnose.runs.script import Script
+from lightning_det.diagnose.runs.script import Script, script_for
 from lightning_det.diagnose.runs.search import Search
 from lightning_det.diagnose.screen import Screen
 from lightning_det.diagnose.stored.comparison import described
+from lightning_det.diagnose.wording import print_cause, print_verdict
 
 Answer = dict[str, Any]
 
 
-def check(command: Sequence[str], steps: int, progress: Screen, *, kernels: bool = True) -> Outcome:
-    if not command:
-        raise CannotTellError("there is no command to run. Give one, as in lightning-det check -- python train.py")
-    with tempfile.TemporaryDirectory(prefix="lightning-det-") as folder:
-        script = Script(command, Path(os.path.realpath(folder)), progress)
+def check(command: Sequence[str], steps: int, progress: Screen, screen: Screen, *, kernels: bool = True) -> Outcome:
+    """Prints each verdict and each cause on `screen` as soon as it is known."""
+    with script_for(command, progress, "check") as script:
         first, job = _first_run(script, Job("", steps, kernels))
         second = script.run("the same again", job)
         shutil.rmtree(second.job.files.checkpoint.parent, ignore_errors=True)
+        answers = _Answers(screen, len(first.notes))
         repeated = contrast(first, second)
-        repeats = _answer(repeated, lambda: Search(script, repeated, job).why_it_does_not_repeat())
-        resumes = _resume(script, repeated, job, repeats["cause"])
-    if not repeats["cause"] and resumes["cause"] and resumes["cause"]["type"] == "hash_seed":
-        # A small set had one order in the first two runs by chance.
-        repeats |= {key: resumes[key] for key in ("verdict", "difference", "cause")}
+        try:
+            answers.give("repeats", _answer(repeated))
+            resumed, answer = _resume(script, first, job)
+            answers.give("resumes", answer)
+            _explain(answers, script, job, repeated, resumed)
+        except KeyboardInterrupt:
+            answers.break_off("it was interrupted.")
+        except Exception as error:  # the verdicts stand
+            progress.verbatim(traceback.format_exc())
+            answers.break_off(f"a fault in lightning-det itself: {error!r}")
     return {
-        "verdict": overall([repeats["verdict"], resumes["verdict"]]),
+        "verdict": overall(answer["verdict"] for answer in answers.given.values()),
         "command": list(command),
         "ranks": len(first.notes),
         "runs": script.runs,
-        "output": resumes.pop("output", None),
-        "repeats": repeats,
-        "resumes": resumes,
+        "output": answers.given["resumes"].pop("output", None),
+        **answers.given,
         "notes": _notes(first),
     }
+
+
+class _Answers:
+    def __init__(self, screen: Screen, ranks: int) -> None:
+        self._screen, self._ranks = screen, ranks
+        self.given: dict[str, Answer] = {}
+
+    def give(self, question: str, answer: Answer) -> None:
+        self.given[question] = answer
+        print_verdict(self._screen, question, answer, self._ranks)
+
+    def explain(self, question: str, search: Callable[[], causes.Cause]) -> causes.Cause:
+        try:
+            cause = search()
+        except CannotTellError as error:  # the verdict stands
+            cause = causes.search_failed(error.in_brief)
+        self.given[question]["cause"] = cause
+        print_cause(self._screen, question, cause)
+        return cause
+
+    def break_off(self, reason: str) -> None:
+        for question in ("repeats", "resumes"):
+            if question not in self.given:
+                self.give(question, _without_runs("unknown", reason))
+            elif self.given[question]["difference"] and not self.given[question]["cause"]:
+                self.explain(question, lambda: causes.search_failed(reason))
+
+
+def _explain(answers: _Answers, script: Script, job: Job, repeated: Contrast, resumed: Contrast | None) -> None:
+    cause, resumes = None, answers.given["resumes"]
+    if repeated.finding:
+        cause = answers.explain("repeats", lambda: Search(script, repeated, job).why_it_does_not_repeat(resumed))
+    if broken := resumed and resumed.b.notes[0].get("not_restored"):
+        answers.explain("resumes", lambda: causes.not_restored(broken))
+    elif resumed and resumed.finding:
+        found = answers.explain("resumes", lambda: Search(script, resumed, job).why_it_does_not_resume(repeated, cause))
+        if not cause and found["type"] == "hash_seed":
+            reason = "the first two runs had a small set in one order by chance, as the resume has shown."
+            shared = {key: resumes[key] for key in ("verdict", "difference", "cause")}
+            answers.give("repeats", answers.given["repeats"] | shared | {"reason": reason})
 
 
 def _first_run(script: Script, job: Job) -> tuple[Recording, Job]:
@@ -62,7 +104,7 @@ def _first_run(script: Script, job: Job) -> tuple[Recording, Job]:
     return first, replace(job, save_at=first.notes[0]["save_at"], stop_at=first.notes[0]["stop_at"])
 
 
-def _answer(found: Contrast, explain: Callable[[], causes.Cause]) -> Answer:
+def _answer(found: Contrast) -> Answer:
     batches = found.comparison.batches
     answer: Answer = {
         **_without_runs("different" if found.finding else "same", None),
@@ -70,29 +112,24 @@ def _answer(found: Contrast, explain: Callable[[], causes.Cause]) -> Answer:
         "first_step": batches[0].step if batches else None,
         "last_step": batches[-1].step if batches else None,
     }
-    if not found.finding:
-        return answer | {"harmless": {kind: list(names) for kind, names in found.comparison.harmless.items()}}
-    try:
-        cause = explain()
-    except CannotTellError as error:  # the verdict stands
-        cause = causes.search_failed(error)
-    return answer | {"difference": described(found.finding), "cause": cause}
+    if found.finding:
+        return answer | {"difference": described(found.finding)}
+    return answer | {"harmless": {kind: list(names) for kind, names in found.comparison.harmless.items()}}
 
 
 def _without_runs(verdict: str, reason: str | None) -> Answer:
     return {"verdict": verdict, "reason": reason, "steps": 0, "difference": None, "cause": None, "harmless": {}}
 
 
-def _resume(script: Script, repeated: Contrast, job: Job, repeats_cause: causes.Cause | None) -> Answer:
+def _resume(script: Script, first: Recording, job: Job) -> tuple[Contrast | None, Answer]:
     """The first run was killed some steps after its checkpoint, just as a pre-empted job is."""
-    first = repeated.a
     if job.save_at not in first.batches[1:]:
-        return _without_runs("unknown", "the script has no step after which another follows.")
+        return None, _without_runs("unknown", "the script has no step after which another follows.")
     try:
         resumed = script.run("resumed midway", replace(job, resumes=first.job.folder))
         found = contrast(first, resumed)
     except CannotTellError as error:
-        return _without_runs("unknown", f"the resume failed: {error}") | {"output": error.output}
+        return None, _without_runs("unknown", f"the resume failed: {error}") | {"output": error.output}
     if broken := resumed.notes[0].get("not_restored"):
         where = broken | {
             "validation": False,
@@ -100,11 +137,11 @@ def _resume(script: Script, repeated: Contrast, job: Job, repeats_cause: causes.
             "ranks": [broken["rank"]],
             "kinds": {broken["kind"]: broken["names"]},
         }
-        return _without_runs("different", None) | {"difference": where, "cause": causes.not_restored(broken)}
-    answer = _answer(found, lambda: Search(script, found, job).why_it_does_not_resume(repeated, repeats_cause))
+        return found, _without_runs("different", None) | {"difference": where}
     if not found.finding and (flaw := first.notes[0]["inexact"]):
-        return answer | {"verdict": "unknown", "reason": f"these steps matched, but the checkpoint is inexact: {flaw}."}
-    return answer
+        reason = f"these steps matched, but the checkpoint is inexact: {flaw}."
+        return found, _answer(found) | {"verdict": "unknown", "reason": reason}
+    return found, _answer(found)
 
 
 def _notes(first: Recording) -> list[str]:

@@ -17,6 +17,7 @@ from lightning_det.ledger.record import VALIDATION
 
 # A checkpoint holds the weights, the seed and the generators, so a run with these faults can still resume.
 _CURED_BY_A_CHECKPOINT = ("seed", "initial_state", "generator")
+_TRAINING = ("loss", "grad", "param")
 
 Found = tuple[int, Origin]
 
@@ -28,24 +29,31 @@ class Search:
         assert found.finding
         self._script, self._found, self._finding = script, found, found.finding
         self._a, self._b, self._whole = found.a, found.b, job
+        self._is_cured = False
+        self._tried: dict[frozenset[str], bool] = {}
         self._like_a = replace(job, stop_at=found.finding.when.batch + 1)
         self._like_b = replace(self._like_a, resumes=found.b.job.resumes)
 
-    def why_it_does_not_repeat(self) -> Cause:
+    def why_it_does_not_repeat(self, resumed: Contrast | None) -> Cause:
+        """The resume was given the first run's seed, weights and generators, so it has tried these suspects."""
+        self._is_cured = bool(resumed and not resumed.finding and _differs_within(self._found, resumed, *_TRAINING))
         found, kinds = self._found, self._finding.differing
         if cause := self._plain_cause():
             return cause
         initial = found.differing(lambda notes: _flat(notes["state_at_start"], "param", "buffer"))
         seeds = [run.notes[self._finding.ranks[0]]["seeds"] for run in (self._a, self._b)]
         if seeds[0] != seeds[1] and (initial or "batch" in kinds or "rng" in kinds):
-            return causes.no_seed(seeds, initial, self._finding)
+            return causes.suspected(causes.no_seed(seeds, initial, self._finding), unless=self._is_cured)
         generators = found.differing(itemgetter("generators"))
         if initial:
             if self._follows_hash_seed():
                 return causes.hash_seed(self._finding, initial, None)
             return causes.initial_state(initial, generators)
-        if "batch" in kinds and (private := found.differing(itemgetter("data_generators"))):
-            return causes.data_generator(private, self._finding)
+        private = found.differing(itemgetter("data_generators")) if "batch" in kinds else []
+        is_tried = resumed and _differs_within(found, resumed, "batch")
+        if private and resumed and is_tried and not _differs_within(resumed, resumed, "batch"):
+            return causes.suspected(causes.data_generator(private, self._finding), unless=len(private) == 1)
+        generators = list(dict.fromkeys([*generators, *private]))
         return self._traced_cause(found.differing(itemgetter("attributes_at_start")), generators)
 
     def why_it_does_not_resume(self, repeated: Contrast, repeats_cause: Cause | None) -> Cause:
@@ -83,6 +91,8 @@ class Search:
 
     def _needed(self, names: list[str]) -> list[str]:
         """The fewest of these attributes that make the resume match when they are given back to it."""
+        if len(names) > 1 and self._matches_with(names[:1]):  # the likeliest, which saves the runs of the halving
+            return names[:1]
         if not names or not self._matches_with(names):
             return []
         return self._fewest(names, [])
@@ -99,7 +109,10 @@ class Search:
 
     def _matches_with(self, names: list[str]) -> bool:
         purpose = "resumed with attributes given back"
-        return not contrast(self._a, self._run(purpose, self._like_b, self._b.hash_seed, given_back=names)).finding
+        if (key := frozenset(names)) not in self._tried:
+            run = self._run(purpose, self._like_b, self._b.hash_seed, given_back=names)
+            self._tried[key] = not contrast(self._a, run).finding
+        return self._tried[key]
 
     def _traced_cause(self, attributes: list[str], generators: list[str]) -> Cause:
         finding, seed = self._finding, self._a.hash_seed
@@ -111,8 +124,16 @@ class Search:
         step = {"trace_from": when.batch, "trace_validation": when.moment == VALIDATION}
         purpose = f"with the operators of step {when.step} traced"
         # Tracing changes how PyTorch computes some gradients, so a traced run is compared with another traced run.
-        one, other = (self._run(purpose, job, seed, **step) for job in (self._like_a, self._like_b))
+        one = self._run(purpose, self._like_a, seed, **step)
+        # Where the first run has come again, a trace with the other's hash seed also tells whether that is the cause.
+        has_come_again = not self._b.job.resumes and not contrast(self._a, one).finding
+        other = self._run(purpose, self._like_b, self._b.hash_seed if has_come_again else seed, **step)
         found, again = _origin(one, other), contrast(one, other).finding
+        if has_come_again and seed != other.hash_seed and again:
+            if not contrast(self._b, other).finding:
+                return causes.hash_seed(finding, [], found)
+            other = self._run(purpose, self._like_b, seed, **step)
+            found, again = _origin(one, other), contrast(one, other).finding
         if not again:
             if self._follows_hash_seed():
                 found = _origin(one, self._run(purpose, self._like_b, self._b.hash_seed, **step))
@@ -136,13 +157,20 @@ class Search:
             data = [name for name in attributes if name.startswith(("train_dataloader", "datamodule"))]
             return causes.batch(finding, found, data, generators, is_resume=is_resume)
         if sort == "generator" or ("rng" in finding.differing and sort != "older"):
-            return causes.generator(finding, found, generators)
+            is_confirmed = sort == "generator" or (self._is_cured and len(finding.differing["rng"]) == 1)
+            return causes.suspected(causes.generator(finding, found, generators), unless=is_confirmed)
         if not found:
             return causes.not_found(attributes if is_resume else [])
         named = _mentioned(attributes, found[1])
         if is_resume:
             return causes.lost_state(found, named or attributes)
         return causes.other_path(found) if sort == "path" else causes.outside_value(finding, found, named)
+
+
+def _differs_within(found: Contrast, resumed: Contrast, *kinds: str) -> bool:
+    """Whether `found` has a difference of these kinds in the steps that the resume ran."""
+    steps = (differ for when, differ in found.comparison.steps.values() if when.batch in resumed.b.batches)
+    return any(differ.get(kind) for differ in steps for kind in kinds)
 
 
 def _origin(one: Recording, other: Recording) -> Found | None:

@@ -1,16 +1,17 @@
 """Loads a checkpoint without running any code from it, and finds its ledger."""
 
 import pickle
-import re
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lightning_det.core.entry import entry_in, place_of, segment_of
+from lightning_det.core.entry import ENTRY_KEY, entry_in, place_of, segment_of
 from lightning_det.diagnose.outcome import CannotTellError
+from lightning_det.diagnose.stored.inert import load_inertly, stand_in_within
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
 from lightning_det.ledger.store import DEFAULT_FOLDER
 
@@ -69,11 +70,39 @@ class Checkpoint:
             yield from (child for child in folder.children() if child.fs.isdir(child.root))
 
 
-def _load(place: Folder) -> Any:
-    with warnings.catch_warnings():
+def read_contents(place: Folder, *, trust: bool = False, device: str = "cpu") -> Any:
+    """Without `trust`, what `weights_only=True` refuses comes back as stand-ins. "meta" reads no tensor's data."""
+    place = place.child(SHARDED_FILE) if place.fs.isdir(place.root) else place
+    with warnings.catch_warnings(), place.fs.open(place.root, "rb") as file:
         warnings.simplefilter("ignore")
-        with place.fs.open(place.root, "rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
+        if trust:
+            return torch.load(file, map_location=device, weights_only=False)
+        with suppress(pickle.UnpicklingError):
+            return torch.load(file, map_location=device, weights_only=True)
+        file.seek(0)
+        return load_inertly(file, device)
+
+
+def untrusted(place: object, kind: str) -> str:
+    return (
+        f"{place} holds a {kind} in a part that is needed here, and loading it could run code, so torch.load refuses "
+        "it with weights_only=True. If you trust the file, pass --trust."
+    )
+
+
+def _compared_parts(contents: dict[str, Any]) -> list[Any]:
+    tables = [contents.get(key) for key in ("state_dict", "current_model_state")]
+    optimizers = contents.get("optimizer_states", [])
+    return [
+        contents.get(ENTRY_KEY),
+        [item.get("state") if isinstance(item, dict) else item for item in optimizers],
+        *(
+            [value for name, value in table.items() if not name.endswith("_extra_state")]
+            if isinstance(table, dict)
+            else table
+            for table in tables
+        ),
+    ]
 
 
 def _require_whole(checkpoint: Checkpoint) -> None:
@@ -85,24 +114,25 @@ def _require_whole(checkpoint: Checkpoint) -> None:
         _ = own["environment"].items(), now["tensors"].items(), [part["tags"] for part in now["digests"].values()]
 
 
-def load_checkpoint(place: Folder) -> Checkpoint:
+def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") -> Checkpoint:
     try:
-        contents = _load(place.child(SHARDED_FILE) if place.fs.isdir(place.root) else place)
+        contents = read_contents(place, trust=trust, device=device)
     except PermissionError as error:
         raise CannotTellError(f"cannot read {place}: {error.strerror}.") from error
     except Exception as error:  # a damaged file fails in any way
-        if isinstance(error, pickle.UnpicklingError) and (name := re.search(r"GLOBAL (\S+)", str(error))):
+        if trust and isinstance(error, ImportError | AttributeError):
             raise CannotTellError(
-                f"{place} holds a {name[1]}, which torch.load refuses with weights_only=True, as loading it could "
-                "run code. Keep such objects out of checkpoints, or give the run's ledger folder instead."
+                f"{place} holds an object whose class cannot be imported ({error}). Put its module on PYTHONPATH."
             ) from error
         raise CannotTellError(
             f"{place} is damaged, or is neither a checkpoint nor a ledger ({type(error).__name__} in torch.load). "
             "Give a whole .ckpt file, or the folder that holds the ledger."
         ) from error
     try:
-        entry = entry_in(contents, place) if isinstance(contents, dict) else None
-        if entry:
+        is_ours = isinstance(contents, dict) and ENTRY_KEY in contents
+        if is_ours and device != "meta" and (kind := stand_in_within(_compared_parts(contents))):
+            raise CannotTellError(untrusted(place, kind))
+        if is_ours and (entry := entry_in(contents, place)):
             checkpoint = Checkpoint(place, contents, entry)
             _require_whole(checkpoint)
             return checkpoint

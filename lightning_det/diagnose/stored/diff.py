@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_det.diagnose.outcome import CannotTellError, Outcome
+from lightning_det.diagnose.outcome import Outcome
 from lightning_det.diagnose.phrases import counted, some
 from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.comparison import Comparison, compare, described
 from lightning_det.diagnose.stored.ledgers import History, Tree
-from lightning_det.diagnose.stored.paths import open_path
+from lightning_det.diagnose.stored.paths import open_run
 from lightning_det.diagnose.stored.weights import stored_digests
 from lightning_det.ledger.record import KINDS, SEPARATE_KINDS, STEP, VALIDATION
 
@@ -20,16 +20,6 @@ class _Side:
     tree: Tree | None
     checkpoint: Checkpoint | None = None
 
-    @classmethod
-    def at(cls, path: str, ledger_dirs: Sequence[str]) -> "_Side":
-        found = open_path(path)
-        if isinstance(found, Checkpoint):
-            return cls(path, found.ledger(ledger_dirs), found)
-        if len(found) > 1:
-            folders = ", ".join(str(tree.folder) for tree in found)
-            raise CannotTellError(f"{path} holds {len(found)} runs. Give one of them, here oldest first: {folders}")
-        return cls(path, found[0])
-
     @property
     def environment(self) -> dict[str, Any]:
         if self.checkpoint:
@@ -37,8 +27,8 @@ class _Side:
         return self.tree.history().tip.environment if self.tree else {}
 
 
-def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str]) -> Outcome:
-    a, b = _Side.at(path_a, ledger_dirs), _Side.at(path_b, ledger_dirs)
+def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str], *, trust: bool = False) -> Outcome:
+    a, b = (_Side(path, *open_run(path, ledger_dirs, trust=trust)) for path in (path_a, path_b))
     one, other = a.environment, b.environment
     outcome: Outcome = {
         "verdict": "unknown",
@@ -59,6 +49,8 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str]) -> Outcome:
     for side in (a, b):
         if not side.tree:
             outcome["problems"].append(f"the ledger of {side.path} is missing. Give its folder with --ledger-dir")
+        else:
+            outcome["problems"] += [text for text in side.tree.damaged_headers() if text not in outcome["problems"]]
     if a.checkpoint and b.checkpoint:
         _compare_checkpoints(outcome, a.checkpoint, b.checkpoint)
     if outcome["difference"]:

@@ -8,14 +8,12 @@ from itertools import takewhile
 from typing import Any
 
 from lightning_det.diagnose.outcome import CannotTellError
-from lightning_det.ledger.codec import PART_NAME, DamagedError, decode
-from lightning_det.ledger.reader import UnreadableError, divergence_mark, read_part
+from lightning_det.ledger.codec import PART_NAME, DamagedError, decode_header
+from lightning_det.ledger.reader import BYTES_FOR_HEADER, UnreadableError, divergence_mark, read_header, read_part
 from lightning_det.ledger.record import END, Record, When
 from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store
 
 _RANK_FOLDER = re.compile(r"rank(\d+)")
-# A record that this cuts short is left out, as after a kill.
-_BYTES_FOR_HEADER = 2**16
 
 
 class Folder(Store):
@@ -159,6 +157,17 @@ class Tree:
     def folder(self) -> Folder:
         return self.branches[0].folder.parent
 
+    def damaged_headers(self) -> list[str]:
+        """Of all files, also of those that a reading of one branch does not come to."""
+        found = []
+        for branch in self.branches:
+            for rank, name in ((rank, name) for rank, names in branch.parts.items() for name in names):
+                try:
+                    read_header(branch.folder, branch.segment, rank, name)
+                except UnreadableError as error:
+                    found.append(str(error))
+        return found
+
     def parent_of(self, branch: Branch) -> Branch | None:
         older = self.branches[: self.branches.index(branch)]
         return next(filter(branch.continues, older), None)
@@ -178,7 +187,7 @@ def _header(folder: Folder, parts: dict[int, list[str]]) -> dict[str, Any]:
         for name in names:
             try:
                 with folder.fs.open(f"{folder.root}/rank{rank}/{name}", "rb") as file:
-                    return decode(file.read(_BYTES_FOR_HEADER)).header
+                    return decode_header(file.read(BYTES_FOR_HEADER)).header
             except (DamagedError, OSError):
                 continue
     return {}

@@ -4,37 +4,21 @@ PyTorch's own reader unpickles the folder's index, which could run code. This on
 """
 
 import io
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from lightning_det.diagnose.stored.inert import InertUnpickler
 from lightning_det.diagnose.stored.ledgers import Folder
 
 _INDEX = ".metadata"
 _WEIGHTS = "state_dict."
 
 
-class _Inert:
-    """Stands for every class and function that the index names."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _IndexReader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # A new class each time, since a pickle can set attributes on what it is given.
-        return type("Inert", (_Inert,), {})
-
-
 def stored_shards(folder: Folder) -> Iterator[tuple[str, Any]]:
     """Each shard of the model's state under the name of its tensor."""
-    index = _IndexReader(io.BytesIO(folder.fs.cat_file(f"{folder.root}/{_INDEX}"))).load()
+    index = InertUnpickler(io.BytesIO(folder.fs.cat_file(f"{folder.root}/{_INDEX}"))).load()
     for key, place in index.state["storage_data"].items():
         if (name := key.state["fqn"]).startswith(_WEIGHTS) and "offset" in key.state:
             file, start = place.state["relative_path"].rpartition("/")[2], place.state["offset"]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightning_det.core.entry import place_of
-from lightning_det.diagnose.outcome import Outcome
+from lightning_det.diagnose.outcome import Outcome, overall
 from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.ledgers import Branch, Folder, Tree
 from lightning_det.diagnose.stored.paths import open_path
@@ -21,8 +21,8 @@ class _RunFolder(Folder):
         return f"{self.root}/{segment.name}/rank{rank}/{file}"
 
 
-def show(path: str, ledger_dirs: Sequence[str]) -> Outcome:
-    found = open_path(path)
+def show(path: str, ledger_dirs: Sequence[str], *, trust: bool = False) -> Outcome:
+    found = open_path(path, trust=trust)
     if isinstance(found, Checkpoint):
         return _show_checkpoint(path, found, found.ledger(ledger_dirs))
     runs = list(map(_run, found))
@@ -35,7 +35,7 @@ def _show_checkpoint(path: str, checkpoint: Checkpoint, tree: Tree | None) -> Ou
     weights = verify_weights(checkpoint, _names(tree.chosen, "param", "buffer") if tree and tree.chosen else set())
     flaws = (entry["inexact"], *(each["now"].get("inexact") for each in checkpoint.ranks.values()))
     return {
-        "verdict": weights["verdict"],
+        "verdict": overall([weights["verdict"], "unknown" if tree and tree.damaged_headers() else "same"]),
         "type": "checkpoint",
         "path": path,
         "seed": entry["seed"],
@@ -94,6 +94,7 @@ def _run(tree: Tree) -> dict[str, Any]:
         }
         for branch in tree.branches
     ]
+    problems = [problem for branch in tree.branches for problem in branch.problems]
     return {
         "run": tree.run,
         "folder": str(tree.folder),
@@ -103,5 +104,5 @@ def _run(tree: Tree) -> dict[str, Any]:
         "generators": sorted(_names(tip, "rng")),
         "environment": tip.environment,
         "branches": branches,
-        "problems": [problem for branch in tree.branches for problem in branch.problems],
+        "problems": list(dict.fromkeys(problems + tree.damaged_headers())),
     }

@@ -19,11 +19,15 @@ ALLOCATIONS = frozenset(
 
 
 class Value(NamedTuple):
-    """`sort` is "tensor", "sparse", "generator" or "plain". Tensors that share memory have one `storage` number."""
+    """`sort` is "tensor", "sparse", "generator" or "plain". Tensors that share memory have one `storage` number.
+
+    Where NaNs and infinities are traced, `rows` tells which rows of the tensor hold any.
+    """
 
     sort: str
     digest: str
     storage: int | None = None
+    rows: tuple[bool, ...] | None = None
 
 
 class Operation(NamedTuple):

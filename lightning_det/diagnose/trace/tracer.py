@@ -72,7 +72,7 @@ class Tracer(TorchDispatchMode):
 
         is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
         read, written = _read_and_written(schema, args, kwargs, is_random) if schema else ([args, kwargs], [])
-        inputs = self._values([read, _default_generator(args, kwargs) if is_random else None])
+        inputs = self._values([self._used(name, read), _default_generator(args, kwargs) if is_random else None])
         result = operator(*args, **kwargs)
         if name in ALLOCATIONS:
             self._fill(result)
@@ -89,6 +89,9 @@ class Tracer(TorchDispatchMode):
         is_view = getattr(operator, "is_view", False)
         self._operations.append(Operation(name, self.stage, site, inputs, outputs, is_view, *backward))
         return result
+
+    def _used(self, name: str, read: list[Any]) -> list[Any]:
+        return read
 
     def _fill(self, tensor: Tensor) -> None:
         """What happens to lie in new memory would differ between any two traces."""

@@ -1,0 +1,51 @@
+"""Compares one rank's records with those of the run that is replayed."""
+
+from itertools import dropwhile
+from typing import Any
+
+from lightning_det.diagnose.stored.comparison import described
+from lightning_det.diagnose.stored.ledgers import History
+from lightning_det.ledger.finding import Finding
+from lightning_det.ledger.reader import Reference
+from lightning_det.ledger.record import STEP, Record
+from lightning_det.ledger.replay import Replay
+from lightning_det.trainer.fit import Fit
+
+
+class Verifier:
+    def __init__(self, fit: Fit, history: History, first_batch: int) -> None:
+        rank, headers = fit.ranks.rank, [branch.header for branch in history.line]
+        records = dropwhile(lambda record: record.when.batch < first_batch, history.records(rank))
+        ignored = tuple(path for header in headers for path in header.get("ignore", ()))
+        # A step that the ledger lacks is no difference: each branch may have its own `every_n_steps`.
+        reference = Reference({"every_n_steps": 2**62}, records, max(first_batch, history.line[0].first_batch))
+        self._replay = Replay(rank, reference, None, ignored, fit.run.ledger._is_cache)
+        self.harmless: dict[str, dict[str, None]] = {}
+        self.difference: Finding | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._replay.progress.ended
+
+    def compare(self, record: Record, *, is_finite: bool) -> bool:
+        """Tells whether this was a step that the ledger has, and the same."""
+        before = self._replay.progress.matched
+        findings = self._replay.compare(record)
+        for finding in findings:
+            # Any two batches can end in the same NaN, so such a step does not show that a field has no effect.
+            fields = finding.differing.get("batch")
+            is_open = fields is not None and not set(fields or [""]) <= self.harmless.get("batch", {}).keys()
+            if finding.changes_training or (is_open and not is_finite):
+                self.difference = self.difference or finding
+                return False
+            for kind, names in finding.differing.items():
+                self.harmless.setdefault(kind, {}).update(dict.fromkeys(names or [""] * (kind == "batch")))
+        is_compared = self._replay.progress.matched > before or any(item.when == record.when for item in findings)
+        return is_compared and record.when.moment == STEP
+
+    def notes(self) -> dict[str, Any]:
+        found = self.difference
+        return {
+            "difference": found and described(found) | {"batch": found.when.batch, "order": found.earliness},
+            "harmless": {kind: list(filter(None, names)) for kind, names in self.harmless.items()},
+        }

@@ -1,0 +1,83 @@
+"""The checkpoints from which a step can be replayed. Neither the ledger nor a file's name tells, but its entry does."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from lightning_det.core.entry import segment_of
+from lightning_det.diagnose.outcome import CannotTellError
+from lightning_det.diagnose.stored.checkpoints import SHARDED_FILE, Checkpoint, load_checkpoint
+from lightning_det.diagnose.stored.ledgers import Folder, History
+
+# These bound a search that meets a dataset. One that misses a checkpoint only makes the replay longer.
+_MOST_FOLDERS = 1000
+_MOST_OTHER_FILES = 200
+_OTHER_SUFFIXES = (".pt", ".pth")
+
+
+def unfit_because(checkpoint: Checkpoint, history: History, step: int, batch: int) -> str | None:
+    entry, own = checkpoint.entry, [rank["now"] for rank in checkpoint.ranks.values()]
+    if not (segment := segment_of(entry)):
+        return "points at no ledger, as it was saved outside the training or after the weights were changed"
+    if segment.run != history.tip.segment.run:
+        return f"belongs to another run ({segment.run}, and not {history.tip.segment.run})"
+    saved_at = checkpoint.position["step"]
+    is_within = saved_at == step and any(now["gradients"]["pending"] for now in own)
+    if saved_at > step or entry["ledger"]["batch"] > batch or is_within:
+        return f"was saved {'within' if saved_at == step else 'at'} step {saved_at}, after the start of step {step}"
+    if flaw := next(filter(None, (entry["inexact"], *(now.get("inexact") for now in own))), None):
+        return f"is not exact: {flaw}"
+    return None
+
+
+def is_on_branch(checkpoint: Checkpoint, history: History) -> bool:
+    """What an ancestor saved after its heir's start belongs to another branch."""
+    ends = [branch.first_batch for branch in history.line[1:]] + [float("inf")]
+    segment, batch = segment_of(checkpoint.entry), checkpoint.entry["ledger"]["batch"]
+    return any(branch.segment == segment and batch <= end for branch, end in zip(history.line, ends, strict=True))
+
+
+def nearest_checkpoint(history: History, step: int, batch: int, places: Sequence[str]) -> str | None:
+    found = []
+    for place in _candidates(places):
+        with suppress(CannotTellError):  # foreign, damaged, or being written
+            checkpoint = load_checkpoint(place, device="meta")
+            if not unfit_because(checkpoint, history, step, batch) and is_on_branch(checkpoint, history):
+                # Of one step's files, `last.ckpt` is the one that a running job will replace.
+                found.append((checkpoint.entry["ledger"]["batch"], not place.name.startswith("last"), str(place)))
+    return max(found, key=lambda item: item[:2])[2] if found else None
+
+
+def _candidates(places: Sequence[str]) -> Iterator[Folder]:
+    """Each place is a checkpoint, or a folder that is searched from the top down."""
+    seen: set[str] = set()
+    for start in places:
+        waiting, budget = deque([start]), _MOST_FOLDERS
+        while waiting and budget:
+            location, budget = waiting.popleft(), budget - 1
+            try:
+                place = Folder(location)
+                if str(place) in seen:
+                    continue
+                files, folders = _contents(place)
+            except Exception:  # missing or closed, and each remote store has exceptions of its own
+                continue
+            seen.add(str(place))
+            if files is None or SHARDED_FILE in files:
+                yield place
+                continue
+            others = [name for name in files if name.endswith(_OTHER_SUFFIXES)]
+            names = [name for name in files if name.endswith(".ckpt")] + others * (len(others) <= _MOST_OTHER_FILES)
+            yield from (child for child in map(place.child, names) if str(child) not in seen)
+            waiting += [f"{place}/{name}" for name in folders if not name.startswith((".", "site-packages"))]
+
+
+def _contents(place: Folder) -> tuple[list[str] | None, list[str]]:
+    """The names of the files and the folders in it. A file has None."""
+    if place.fs.isfile(place.root):
+        return None, []
+    files, folders = list[str](), list[str]()
+    for item in place.fs.ls(place.root, detail=True):
+        is_folder = item["type"] == "directory" or (item.get("islink") and place.fs.isdir(item["name"]))
+        (folders if is_folder else files).append(item["name"].rstrip("/").rpartition("/")[2])
+    return sorted(files), sorted(folders)
