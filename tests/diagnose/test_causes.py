@@ -15,15 +15,20 @@ class Case(NamedTuple):
     names: list | None = None
     says: str = ""
     other_verdict: str = "different"
+    runs: int = 5
+    confirmed: bool = True
 
 
 DOES_NOT_REPEAT = {
-    "no seed": Case({"seed": "pass"}, "seed", says="sets no seed", other_verdict="same"),
+    "no seed": Case({"seed": "pass"}, "seed", says="sets no seed", other_verdict="same", runs=3),
     "a seed after the model": Case(
         {"seed": "pass", "before_fit": "pl.seed_everything(3)"},
         "initial_state",
         ["block.linear.weight", "block.linear.bias", "head.weight", "head.bias"],
+        says="This is a suspect",
         other_verdict="same",
+        runs=4,
+        confirmed=False,
     ),
     "a private generator in the model": Case(
         {"init": "self.rng = np.random.default_rng()", "forward": "x = x + self.rng.random()  # here"},
@@ -36,9 +41,13 @@ DOES_NOT_REPEAT = {
         "generator",
         ["train[0].dataset.rng"],
         other_verdict="same",
+        runs=3,
     ),
-    "a new generator for each sample": Case(
-        {"item": "row = row + np.random.default_rng().random()  # here"}, "batch", ["batch"]
+    "a new generator for each sample, beside one that is not used": Case(
+        {"data_init": "self.idle = random.Random()", "item": "row = row + np.random.default_rng().random()  # here"},
+        "batch",
+        ["batch"],
+        says="Suspects, which no run has confirmed: train[0].dataset.idle",
     ),
     "the order of a set": Case(
         {"forward": "for name in {str(n) for n in range(12)}:\n    x = (x + int(name) / 9).sin()  # here"},
@@ -70,25 +79,30 @@ DOES_NOT_RESUME = {
         {"init": "self.calls = 0", "forward": "self.calls += 1\nx = x * self.calls / 9"},
         "attribute",
         ["self.block.calls"],
+        runs=4,
     ),
     "a global that the schedule reads": Case(
         {"top": "STATE = dict(calls=0)", "step": "STATE['calls'] += 1", "rate": "1 / (1 + STATE['calls'])"},
         "attribute",
         ["train.STATE"],
+        runs=4,
     ),
     "an iterator": Case(
-        {"init": "self.scales = iter(range(1, 99))", "forward": "x = x * next(self.scales)  # here"}, "state"
+        {"init": "self.scales = iter(range(1, 99))", "forward": "x = x * next(self.scales)  # here"}, "state", runs=6
     ),
     "a buffer that a hook resets": Case(
         {"methods": "def on_load_checkpoint(self, saved): saved['state_dict']['block.norm.running_mean'].zero_()"},
         "restore",
         ["block.norm.running_mean"],
+        runs=3,
     ),
 }
 
 
 def assert_named(checked, cause, case):
     assert cause["type"] == case.type and case.says in cause["summary"] and cause["remedy"], checked
+    assert cause["confirmed"] == case.confirmed and checked.outcome["runs"] <= case.runs, checked
+    print("RUNS", checked.outcome["runs"])
     assert case.names is None or cause["names"] == case.names, checked
     if any(MARK in text for text in case.planted.values()):
         checked.assert_names_the_marked_line(cause["place"])

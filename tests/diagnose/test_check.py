@@ -1,10 +1,12 @@
 """`check` on real scripts. Each run of a script starts a Python, so most of these are slow."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -135,6 +137,22 @@ def test_a_signal_to_check_ends_the_script(project, tmp_path, number):
 
 
 @pytest.mark.slow
+def test_a_verdict_is_printed_at_once_and_outlasts_an_interrupt(project):
+    (project / "train.py").write_text(source(top=JITTER, forward="x = jitter(x)"))
+    command = [sys.executable, "-m", "lightning_det", "check", "--json", "--steps=2", "--", sys.executable, "train.py"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert "Repeats: no\n" in list(takewhile(lambda line: not line.startswith("Run 3"), process.stderr))
+    process.send_signal(signal.SIGINT)
+    outcome = json.loads(process.communicate(timeout=60)[0])
+    assert (process.returncode, outcome["repeats"]["verdict"], outcome["resumes"]["verdict"]) == (
+        1,
+        "different",
+        "unknown",
+    )
+    assert "interrupted" in outcome["repeats"]["cause"]["summary"] and not processes_in(project)
+
+
+@pytest.mark.slow
 def test_a_short_script_with_its_own_callback_a_tuner_and_accumulation_passes(check, project):
     checked = check(
         top="from lightning_det import Deterministic",
@@ -147,10 +165,10 @@ def test_a_short_script_with_its_own_callback_a_tuner_and_accumulation_passes(ch
         """,
     )
     assert checked.verdicts == PASSES, checked
-    assert (checked.outcome["repeats"]["steps"], checked.outcome["resumes"]["steps"]) == (12, 6)
+    assert (checked.outcome["repeats"]["steps"], checked.outcome["resumes"]["steps"]) == (12, 8)
     notes = [note[:38] for note in checked.outcome["notes"] if "self.began" not in note]
     assert notes == ["The script's first fit came to its end"]
-    assert not files_in(project)
+    assert not files_in(project) and checked.outcome["runs"] == 3
 
 
 @pytest.mark.slow

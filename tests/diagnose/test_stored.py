@@ -4,13 +4,18 @@ import json
 import os
 import pickle
 import shutil
+from argparse import Namespace
+from collections import defaultdict, deque
 from dataclasses import replace
+from fractions import Fraction
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 
 from lightning_det.cli import main
+from lightning_det.ledger.codec import Encoder, decode
 from tests.support.data import shuffled
 from tests.support.model import Model
 from tests.support.runs import Recipe, train
@@ -234,6 +239,50 @@ def test_bad_input_gets_a_reason(command, tmp_path, a):
             status, outcome, text = command(*arguments, tmp_path / name)
             assert (status, outcome["verdict"]) == (2, "unknown") and reason in text and name in text
     assert not (tmp_path / "sprung").exists()
+
+
+def test_objects_beside_our_parts_are_passed_over_and_not_run(command, tmp_path, a):
+    settings = Namespace(path=tmp_path, rate=np.float32(1), counts=defaultdict(int, a=1), queue=deque([1]), kind=Trap)
+    objects = {"hyper_parameters": {"settings": settings, "trap": Trap(tmp_path / "sprung"), "names": {b"", b"a"}}}
+    path = edited(a.checkpoints[1], lambda saved: saved.update(objects))
+    status, outcome, _ = command("show", path)
+    assert (status, outcome["weights"]) == (0, command("show", a.checkpoints[1])[1]["weights"])
+    assert command("diff", path, a.checkpoints[1])[0] == 0
+    edited(a.checkpoints[1], lambda saved: (saved.update(objects), saved["state_dict"]["last.bias"].add_(1)))
+    assert command("show", path)[1]["weights"]["names"] == ["last.bias"]
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_an_object_among_the_weights_needs_trust(command, tmp_path, a):
+    path = edited(a.checkpoints[1], lambda saved: saved["state_dict"].update(share=Fraction(1, 3)))
+    for arguments in (["show"], ["diff", a.checkpoints[1]]):
+        status, _, text = command(*arguments, path)
+        assert status == 2 and "fractions.Fraction" in text and "pass --trust" in text
+        assert command(*arguments, path, "--trust")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data, _: data[:40] + b"?" + data[41:],
+        lambda data, _: data[:40],
+        lambda _, header: Encoder().start(header | {"environment": []}),
+        lambda _, header: Encoder().start(header | {"environment": {"world size": "2"}}),
+    ],
+    ids=["overwritten", "cut", "a list", "a string"],
+)
+def test_a_damaged_header_is_named_wherever_it_lies(command, tmp_path, a, damage):
+    train(tmp_path / "a", RECIPE, "resumed", a.checkpoints[1], max_steps=3)
+    parts = parts_in(tmp_path / "a")
+    for part in (parts[0], parts[4], parts[-1]):  # the second lies beyond the resume's start
+        data = part.read_bytes()
+        part.write_bytes(damage(data, decode(data).header))
+        for path in (tmp_path / "a", a.checkpoints[3]):
+            for arguments in (["show"], ["diff", path]):
+                status, _, text = command(*arguments, path)
+                assert status == 2 and f"{part} is damaged" in text
+        part.write_bytes(data)
+    assert command("show", a.checkpoints[3])[0] == command("diff", tmp_path / "a", tmp_path / "a")[0] == 0
 
 
 def test_a_folder_with_two_runs_is_shown_but_not_compared(command, tmp_path, a):

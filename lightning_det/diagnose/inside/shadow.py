@@ -101,14 +101,22 @@ class Shadow:
 
     def _copy_of(self, path: Any) -> str | None:
         """None outside the user's folders. A link is not followed, but those above it are."""
-        folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
-        real = os.path.join(self._real_folder(folder), name)
+        text = os.fsdecode(path)
+        folder, name = os.path.split(text if os.path.isabs(text) else os.path.join(os.getcwd(), text))
+        real = os.path.normpath(os.path.join(self._real_folder(folder), name))
         is_protected = next(rule for start, rule in self._rules if os.path.join(real, "").startswith(start))
         return self._folder + real if is_protected and os.fspath(path) else None
 
     def _readable(self, path: Any) -> Any:
         copy = self._copy_of(path)
         return copy if copy and os.path.lexists(copy) and not os.path.isdir(path) else path
+
+    def _followed(self, path: Any) -> Any:
+        """A link may lead to a file that has a copy."""
+        found = self._readable(path)
+        if os.path.islink(found) and (copy := self._readable(real := os.path.realpath(found))) != real:
+            return copy
+        return found
 
     def _writable(self, path: Any, *, keep: bool) -> Any:
         """With `keep`, the copy begins with the contents of the user's file."""
@@ -131,12 +139,12 @@ class Shadow:
             _state.is_inside = False
             return original(path, mode, *arguments, **options)
         is_writing = any(letter in mode for letter in "wax+")
-        path = self._writable(path, keep="a" in mode or "r" in mode) if is_writing else self._readable(path)
+        path = self._writable(path, keep="a" in mode or "r" in mode) if is_writing else self._followed(path)
         return original(path, mode, *arguments, **options)
 
     def _open_descriptor(self, original: Any, path: Any, flags: int, *arguments: Any, **options: Any) -> Any:
         keep = not flags & (os.O_TRUNC | os.O_EXCL)
-        path = self._writable(path, keep=keep) if flags & _WRITING_FLAGS else self._readable(path)
+        path = self._writable(path, keep=keep) if flags & _WRITING_FLAGS else self._followed(path)
         return original(path, flags, *arguments, **options)
 
     def _look(self, original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
@@ -187,5 +195,5 @@ class Shadow:
 
     def _link(self, original: Any, source: Any, dst: Any, *arguments: Any, **options: Any) -> None:
         if self._copy_of(dst):
-            source = self._readable(os.path.join(os.path.dirname(os.path.abspath(dst)), source))
+            source = self._readable(os.path.abspath(os.path.join(os.path.dirname(dst), source)))
         original(source, self._new_entry(dst), *arguments, **options)

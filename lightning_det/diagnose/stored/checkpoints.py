@@ -140,7 +140,9 @@ def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") 
         raise CannotTellError(str(error)) from error
     except (LookupError, TypeError, AttributeError, StopIteration) as error:
         raise CannotTellError(f"the lightning_det entry of {place} is damaged. Use another checkpoint.") from error
+    kind = stand_in_within(contents)
     raise CannotTellError(
         f"{place} is a foreign checkpoint: it was saved without lightning_det, or with the weights only, so it has no "
         "fingerprints and no ledger. Train with the Deterministic() callback and save full checkpoints."
+        + (f" It holds a {kind}, which weights_only=True refuses, and which was not loaded." if kind else "")
     )
