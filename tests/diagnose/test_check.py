@@ -165,7 +165,7 @@ def test_a_short_script_with_its_own_callback_a_tuner_and_accumulation_passes(ch
         """,
     )
     assert checked.verdicts == PASSES, checked
-    assert (checked.outcome["repeats"]["steps"], checked.outcome["resumes"]["steps"]) == (12, 8)
+    assert (checked.outcome["repeats"]["steps"], checked.outcome["resumes"]["steps"]) == (12, 6)
     notes = [note[:38] for note in checked.outcome["notes"] if "self.began" not in note]
     assert notes == ["The script's first fit came to its end"]
     assert not files_in(project) and checked.outcome["runs"] == 3

@@ -2,10 +2,11 @@
 
 import json
 import math
-import os
 import re
+import runpy
 import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lightning_det.cli import main
 from lightning_det.diagnose.replay.text import print_replay
 from lightning_det.diagnose.screen import Screen
 from tests.diagnose.scripts import files_in, record, source
+from tests.support.namespace import DeterministicDDPStrategy
 from tests.support.processes import REPOSITORY, python
 
 TOP = """
@@ -23,8 +25,8 @@ TOP = """
         return pl.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1, **options)
 """
 NOTE = """
-    noted = [self.global_step, batch[:, 7].int().tolist(), loss.item()]
-    print(json.dumps(noted), file=open(f"truth{self.global_rank}.jsonl", "a"), flush=True)
+noted = [self.global_step, batch[:, 7].int().tolist(), loss.item()]
+print(json.dumps(noted), file=open(f"truth{self.global_rank}.jsonl", "a"), flush=True)
 """
 PLAIN = {
     "top": TOP,
@@ -51,18 +53,18 @@ def text_of(replayed, capsys):
 
 
 def test_a_poisoned_step_is_brought_back_and_nothing_is_written(replay, project, tmp_path, capsys):
+    step = """
+        masked = torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu(1).bool(), -torch.inf).add(loss).softmax(1)
+        self.log("harmless", torch.zeros(()) / 0)
+        is_poisoned = (torch.arange(4) == 2) & (self.global_step == 8) & (batch_idx % 2 == 1)
+        root = (1 - 2 * is_poisoned.float()).sqrt()  # here
+        loss = loss * (masked @ root).mean()
+        torch.save(dict(batch=batch, head=self.head.weight), f"{self.global_step}-{batch_idx % 2}.pt")
+    """
     record(
         top=TOP,
         item="row[7] = index",
-        step="""
-            masked = torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu(1).bool(), -torch.inf).add(loss).softmax(1)
-            self.log("harmless", torch.zeros(()) / 0)
-            is_poisoned = (torch.arange(4) == 2) & (self.global_step == 8) & (batch_idx % 2 == 1)
-            root = (1 - 2 * is_poisoned.float()).sqrt()  # here
-            loss = loss * (masked @ root).mean()
-            torch.save(dict(batch=batch, head=self.head.weight), f"{self.global_step}-{batch_idx % 2}.pt")
-        """
-        + NOTE.replace("\n    ", "\n            "),
+        step=dedent(step) + NOTE,
         methods="""
             def on_before_optimizer_step(self, optimizer):
                 print(self.global_step, float(nn.utils.get_total_norm([p.grad for p in self.parameters()])), file=norms)
@@ -116,11 +118,12 @@ def test_a_replay_that_differs_shows_nothing_of_the_step(replay, project, tmp_pa
 
 
 @pytest.mark.slow
-def test_another_batch_that_ends_in_the_same_nan_is_a_difference(replay, capsys):
-    changed = "row[7] = index + ('--changed' in sys.argv); torch.set_num_threads(1 + ('--changed' in sys.argv))"
+def test_another_batch_that_ends_in_the_same_nan_is_a_difference(replay):
+    changed = "row[7] = index + ('--changed' in sys.argv)"
     record(**PLAIN | {"item": changed, "step": "loss = loss * torch.nan", "init": "self.norm = nn.Identity()"})
-    replayed = replay(4, arguments=["--changed"])
+    replayed = replay(4, "--pdb", arguments=["--changed"])  # with no input, pdb lets the step run
     assert (replayed.status, list(replayed.outcome["difference"]["kinds"])) == (1, ["batch"]), replayed
+    assert "(Pdb)" in replayed.errors
 
 
 @pytest.mark.slow
@@ -160,7 +163,7 @@ def test_pdb_stops_in_a_streams_step_that_a_later_record_proves(project, tmp_pat
 @pytest.mark.slow
 def test_a_step_whose_bits_a_trace_changes_is_proven_without_one(replay):
     step = "loss = loss * (1 + torch.utils._python_dispatch.is_in_torch_dispatch_mode())"
-    record(**PLAIN | {"step": step + NOTE.replace("\n    ", "\n")})
+    record(**PLAIN | {"step": step + NOTE})
     replayed = replay(4)
     outcome = replayed.outcome
     assert (replayed.status, outcome["verified_steps"], outcome["non_finite"]) == (0, 1, None), replayed
@@ -176,34 +179,41 @@ def test_a_crash_gives_the_scripts_output(replay):
 
 
 @pytest.mark.slow
-def test_of_three_ranks_the_one_whose_backward_pass_made_the_nan_is_named(replay, project):
+def test_of_three_ranks_on_one_device_the_one_whose_backward_pass_made_the_nan_is_named(replay, project):
     step = """
         shift = float(self.global_rank != 2 or self.global_step != 5)
         loss = loss + (self.head.bias * 0 + shift).sqrt().sum()  # here
     """
-    trainer = PLAIN["trainer"] + ", devices=1 if '--alone' in sys.argv else 3, strategy='ddp_fork'"
-    Path("train.py").write_text(
-        source(**PLAIN | {"step": step + NOTE.replace("\n    ", "\n        "), "trainer": trainer})
-    )
-    python("train.py", cwd=project)
+    layouts = f"""
+    from {DeterministicDDPStrategy.__module__} import DeterministicDDPStrategy
+    layout = dict(
+        forked=lambda: dict(devices=3, strategy="ddp_fork"),
+        shared=lambda: dict(devices=1, strategy=DeterministicDDPStrategy(ranks=3)),
+        alone=dict,
+    )[sys.argv[1]]
+    """
+    planted = {"top": TOP + layouts, "step": dedent(step) + NOTE, "trainer": PLAIN["trainer"] + ", **layout()"}
+    Path("train.py").write_text(source(**PLAIN | planted))
+    python("train.py", "forked", cwd=project)
     before = files_in(project)
-    replayed = replay(5)
+    replayed = replay(5, arguments=["shared"])
     outcome, found = replayed.outcome, replayed.outcome["non_finite"]
     assert (replayed.status, outcome["samples"]) == (0, [truth(5, rank)[0] for rank in range(3)]), replayed
     assert outcome["loss"] == pytest.approx(sum(truth(5, rank)[1] for rank in range(3)) / 3)
     assert (found["rank"], found["phase"], found["place"]["node"]) == (2, "backward", "SqrtBackward0")
     replayed.assert_names_the_marked_line(found["place"])
     assert math.isnan(float(outcome["gradient_norm"])) and files_in(project) == before
-    alone = replay(5, arguments=["--alone"])
+    alone = replay(5, arguments=["alone"])
     assert alone.status == 2 and "the run had 3 ranks" in alone.outcome["error"]
 
 
 @pytest.mark.slow
-def test_the_example_names_its_poisoned_sample(project, capsys):
+def test_the_example_names_its_poisoned_sample(project, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     script = REPOSITORY / "examples" / "poisoned" / "train.py"
-    [step] = re.findall(
-        r"NaN at step (\d+)", python(script, cwd=project, OMP_NUM_THREADS=os.environ.get("OMP_NUM_THREADS", "1"))
-    )
+    runpy.run_path(str(script), run_name="__main__")
+    [step] = re.findall(r"NaN at step (\d+)", capsys.readouterr().out)
+    assert f"--step {step} " in (REPOSITORY / "docs" / "diagnosing.md").read_text()
     assert main(["replay", "run", "--step", step, "--", sys.executable, str(script)]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "size = area.log()" in text and "Sample: 1234, by its row" in text

@@ -31,14 +31,14 @@ class Debugger(pdb.Pdb):
         if self._has_input:
             sys.settrace(at_call)
 
-    def do_EOF(self, argument: str) -> Any:
+    def do_EOF(self, arg: str) -> Any:
         """With no more input, the step runs to its end and gets its verdict."""
         self._has_input = False
         self.message("")
         self.clear_all_breaks()
-        return self.do_continue(argument)
+        return self.do_continue(arg)
 
-    def do_quit(self, argument: str) -> Any:
+    def do_quit(self, arg: str) -> Any:
         self._job.refuse(
             "the debugger was quit before the step could be compared. Enter c instead, to finish the step."
         )

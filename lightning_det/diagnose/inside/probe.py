@@ -82,8 +82,9 @@ class Probe(Reporter):
         fit, steps, window = self._fit, self._job.steps, trainer.accumulate_grad_batches
         if self._stop_at is None:
             # A short script is saved halfway through the steps that it has.
-            midway = int(max(min(steps, _steps_left(trainer)) // 2, 1))
-            self._save_at, self._stop_at = done + midway * window, done + steps * window
+            left = _steps_left(trainer)
+            midway = steps // 2 * window if left >= steps else max(int(left * window) // 2, 1)
+            self._save_at, self._stop_at = done + midway, done + steps * window
         found = fit.generators.globals | fit.generators.held()
         self._notes |= {
             "start": done,

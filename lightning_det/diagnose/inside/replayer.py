@@ -66,13 +66,17 @@ class Replayer(Reporter):
     def _is_shown(self) -> bool:
         return self._wanted.first_shown <= self._step <= self._wanted.step
 
-    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        fit, self._history = self._fit, history_of(self._wanted.branch)
-        if fit.ranks.size != (ranks := len(self._history.tip.ranks)):
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._history = history_of(self._wanted.branch)
+        if trainer.world_size != (ranks := len(self._history.tip.ranks)):
             self._job.refuse(
                 f"the environment has changed: the run had {counted(ranks, 'rank')} (its world size), and this command "
-                f"starts {fit.ranks.size}. Give the script the run's devices and strategy."
+                f"starts {trainer.world_size}. Give the script the run's devices, or on fewer devices the strategy "
+                f"DeterministicDDPStrategy(ranks={ranks})."
             )
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        fit = self._fit
         if not fit.run.resuming.loaded and ARITHMETIC in (environment := self._history.line[0].environment):
             select_arithmetic(environment[ARITHMETIC])
         self._samples, steps = Samples(fit.loading), fit.run.steps

@@ -57,9 +57,10 @@ def _described(loader: Any, drawn: Any) -> dict[str, Any]:
         return {"indices": None, "unsplit": None}
     indices = _plain(drawn)
     indices = unsplit = indices if isinstance(indices, list) else [indices]
-    dataset = loader.dataset
+    dataset: Any = loader.dataset
     while type(dataset) is Subset and all(type(index) is int for index in unsplit):
-        dataset, unsplit = dataset.dataset, [_plain(dataset.indices[index]) for index in unsplit]
+        unsplit = [_plain(dataset.indices[index]) for index in unsplit]
+        dataset = dataset.dataset
     return {"indices": indices, "unsplit": None if unsplit is indices else unsplit}
 
 

@@ -91,6 +91,9 @@ class Shadow:
         for owner, names, wrapper, keyword in wrappers:
             for name in names:
                 stand_in = _StandIn(original := getattr(owner, name), wrapper, keyword)
+                stand_in.__module__ = owner.__name__  # where a pickle finds it
+                for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                    able.update([stand_in] * (original in able))
                 for holder in holders:
                     if vars(holder).get(name) is original:
                         setattr(holder, name, stand_in)

@@ -36,8 +36,9 @@ def chosen_checkpoint(job: Job, scripts_places: Sequence[str]) -> str | None:
 def load_checkpoint(job: Job, trainer: "Trainer", path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
     """A script that has never resumed does not say whether objects in its checkpoints may be loaded."""
     assert job.replay
+    plugin = trainer.strategy.checkpoint_io
     try:
-        return type(trainer.strategy).load_checkpoint(trainer.strategy, path, *arguments, **options)
+        return type(plugin).load_checkpoint(plugin, path, *arguments, **options)
     except pickle.UnpicklingError:
         contents = read_contents(Folder(str(path)), trust=job.replay.trust)
     holders = {"hyper_parameters": trainer.lightning_module, "datamodule_hyper_parameters": datamodule_of(trainer)}

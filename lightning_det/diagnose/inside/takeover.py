@@ -59,11 +59,11 @@ class _Stowaway:
 
 def _build(job: Job, trainer: "Trainer", original: Callable[..., None], *arguments: Any) -> None:
     vars(trainer)["_lightning_det_check"] = _Stowaway()
-    places = [trainer.default_root_dir]
+    root = trainer.default_root_dir
     move_root(trainer, str(job.files.scripts_root))
     original(*arguments)
     savers = filter(is_checkpointer, callbacks_of(trainer))
-    places = [*(getattr(saver, "dirpath", None) for saver in savers), *map(own_folder, trainer.loggers), *places]
+    places = [*(getattr(saver, "dirpath", None) for saver in savers), *map(own_folder, trainer.loggers), root]
     vars(trainer)[_PLACES] = [str(place) for place in places if place and not _is_ours(job, place)]
     _redirect(job, trainer)
 
@@ -122,7 +122,7 @@ def _attach_callbacks(job: Job, trainer: "Trainer", original: Callable[..., None
         reporter = Replayer(job, deterministic) if job.replay else Probe(job, deterministic, is_added=is_added)
         vars(trainer)["callbacks"] = [reporter, *callbacks]
         if job.replay:
-            vars(trainer.strategy)["load_checkpoint"] = partial(load_checkpoint, job, trainer)
+            vars(trainer.strategy.checkpoint_io)["load_checkpoint"] = partial(load_checkpoint, job, trainer)
 
 
 def _save_checkpoint(

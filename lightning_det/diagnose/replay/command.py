@@ -49,9 +49,11 @@ def replay(
             step=target.step,
             batch=target.batch,
             first_shown=target.first_shown,
-            checkpoint=start and str(start.place),
+            checkpoint=str(start.place) if start else None,
             places=places,
-            protected=protected_folders([*places, *filter(None, [checkpoint])], command, script.folder),
+            protected=protected_folders(
+                [*places, str(tree.folder.parent), *filter(None, [checkpoint])], command, script.folder
+            ),
             trust=trust,
             save=save is not None,
             debug=debugger is not None,
@@ -62,6 +64,10 @@ def replay(
         if not proof.notes[0]["is_proven"]:
             return outcome | _unproven(target, proof, start)
         _require_whole_ledger(target, proof)
+        if not proof.notes[0]["batches"]:
+            raise CannotTellError(
+                f"no batch begins at step {step}, as several optimizers step in each. Give the step before it."
+            )
         if save is not None:
             _deliver(proof, save)
         if not traced and _is_non_finite(proof):

@@ -72,6 +72,7 @@ def of_the_difference(target: Target, proof: Recording, difference: dict[str, An
             "Replay with the code, the arguments and the data of the run. If those are unchanged, lightning-det check "
             "finds what keeps the script from repeating or resuming."
         )
+        remedy += " Only the script's first fit is replayed." * (not own["verified"])
     verified = [step for step in own["verified"] if step < difference["step"]]
     return {"verdict": "different", "difference": difference, "remedy": remedy, "verified_steps": len(verified)}
 
@@ -83,7 +84,7 @@ def of_the_step(target: Target, proof: Recording, traced: Recording | None, is_n
     batches, harmless = [rank["batches"] for rank in ranks], dict[str, list[str]]()
     for kind, names in (pair for rank in ranks for pair in rank["harmless"].items()):
         harmless[kind] = list(dict.fromkeys([*harmless.get(kind, []), *names]))
-    samples = [[index for batch in own for index in _indices(batch) or ()] for own in batches]
+    samples = [[index for batch in own for index in _indices(batch)] for own in batches]
     earlier = [step for rank in ranks if (step := rank["first_non_finite_step"]) not in (None, target.step)]
     return {
         "verdict": "same",
@@ -116,8 +117,8 @@ def _step(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _indices(batch: dict[str, Any]) -> list[Any] | None:
-    return [index for loader in batch["loaders"] for index in loader["indices"] or ()] or None
+def _indices(batch: dict[str, Any]) -> list[Any]:
+    return [index for loader in batch["loaders"] for index in loader["indices"] or ()]
 
 
 def _non_finite(traced: Recording | None, batches: list[list[dict[str, Any]]]) -> dict[str, Any]:
@@ -128,8 +129,8 @@ def _non_finite(traced: Recording | None, batches: list[list[dict[str, Any]]]) -
     place = origin["place"] | {"rank": rank}
     # A backward operator's own name says little: a square root's gradient is a division.
     operator = " in ".join(filter(None, [place["operator"], place["node"]]))
-    batch = next(iter(batches[rank][origin["batch"] :]), None)
-    indices, rows = batch and len(batch["loaders"]) == 1 and _indices(batch), origin["rows"]
+    batch = batches[rank][origin["batch"]]
+    indices, rows = _indices(batch) if len(batch["loaders"]) == 1 else [], origin["rows"]
     is_by_sample = indices and rows and len(rows) == len(indices) and (not all(rows) or len(rows) == 1)
     return {
         "operator": operator or None,

@@ -10,7 +10,7 @@ from lightning_det.diagnose.stored.checkpoints import SHARDED_FILE, Checkpoint, 
 from lightning_det.diagnose.stored.ledgers import Folder, History
 
 # These bound a search that meets a dataset. One that misses a checkpoint only makes the replay longer.
-_MOST_FOLDERS = 1000
+_MOST_ENTRIES = 50_000
 _MOST_OTHER_FILES = 200
 _OTHER_SUFFIXES = (".pt", ".pth")
 
@@ -52,11 +52,10 @@ def _candidates(places: Sequence[str]) -> Iterator[Folder]:
     """Each place is a checkpoint, or a folder that is searched from the top down."""
     seen: set[str] = set()
     for start in places:
-        waiting, budget = deque([start]), _MOST_FOLDERS
-        while waiting and budget:
-            location, budget = waiting.popleft(), budget - 1
+        waiting, budget = deque([start]), _MOST_ENTRIES
+        while waiting and budget > 0:
             try:
-                place = Folder(location)
+                place = Folder(waiting.popleft())
                 if str(place) in seen:
                     continue
                 files, folders = _contents(place)
@@ -66,6 +65,7 @@ def _candidates(places: Sequence[str]) -> Iterator[Folder]:
             if files is None or SHARDED_FILE in files:
                 yield place
                 continue
+            budget -= 1 + len(files)
             others = [name for name in files if name.endswith(_OTHER_SUFFIXES)]
             names = [name for name in files if name.endswith(".ckpt")] + others * (len(others) <= _MOST_OTHER_FILES)
             yield from (child for child in map(place.child, names) if str(child) not in seen)

@@ -33,7 +33,8 @@ def find_target(tree: Tree, step: int) -> Target:
     usual = tree.history()
     if isinstance(found := _look_for(usual, step), Target):
         return found
-    message = f"step {step} was never reached: {found}."
+    every = usual.tip.header.get("every_n_steps", 1)
+    message = f"step {step} was never reached{f', or not recorded with every_n_steps={every}' * (every > 1)}: {found}."
     for branch in (item for item in reversed(tree.branches) if item is not usual.tip):
         if isinstance(other := _look_for(tree.history(branch), step), Target):
             # A resume that was cut short has only repeated the steps of the job before it.
@@ -68,6 +69,10 @@ def _look_for(history: History, step: int) -> Target | str:
             return f"the ledger begins at step {when.step}"
         if when.step > step and last and last.batch + 1 == when.batch:  # several optimizers step in one batch
             return _look_for(history, last.step)
-        first_shown = min(steps[-_STEPS_BEFORE:], default=step)
+        holders = [branch for branch in history.line if branch.first_batch <= when.batch]
+        if holders and holders[-1].ranks != history.tip.ranks:  # the run later went on with another number of them
+            return _look_for(History(holders), step)
+        is_sparse = bool(last and last.batch + 1 < when.batch)
+        first_shown = step - _STEPS_BEFORE if is_sparse else min(steps[-_STEPS_BEFORE:], default=step)
         targets.append(Target(history, step, when.batch, first_shown, intact_from, history.problems))
     return max(targets, key=lambda target: target.intact_from)
