@@ -10,14 +10,23 @@ from lightning_det.namespaces import when_imported
 if TYPE_CHECKING:
     from lightning_det.fingerprint import fingerprint
     from lightning_det.ledger.report import DivergenceError
+    from lightning_det.loop.interface import DeterministicLoop
     from lightning_det.mode import deterministic_mode
     from lightning_det.strategies import DeterministicMixin
     from lightning_det.trainer.callback import Deterministic
 
-__all__ = ["Deterministic", "DeterministicMixin", "DivergenceError", "deterministic_mode", "fingerprint"]
+__all__ = [
+    "Deterministic",
+    "DeterministicLoop",
+    "DeterministicMixin",
+    "DivergenceError",
+    "deterministic_mode",
+    "fingerprint",
+]
 
 _HOMES = {
     "Deterministic": "trainer.callback",
+    "DeterministicLoop": "loop.interface",
     "DeterministicMixin": "strategies",
     "DivergenceError": "ledger.report",
     "deterministic_mode": "mode",

@@ -20,7 +20,7 @@ from lightning_det.ledger.record import END, When
 from lightning_det.ledger.recorder import Sample, record_of
 from lightning_det.ledger.replay import Replay
 from lightning_det.ledger.report import DivergenceError
-from lightning_det.ledger.store import Segment, Store
+from lightning_det.ledger.store import Segment, Store, part_name
 from lightning_det.ledger.writer import Writer
 from lightning_det.ranks.group import Ranks
 
@@ -48,16 +48,25 @@ class Ledger:
         self._marked: dict[bool, int] = {}
         self.segment = ranks.broadcast(Segment.first())
         self._writer: Writer | None = None
+        self._unwritten_from: int | None = None
         self._replay = Replay(ranks.rank)
         self._in_flight: deque[tuple[When, Sample, float]] = deque()
         self._findings: list[Finding] = []
 
-    def open(self, batch: int, header: dict[str, Any], parent: Segment | None = None) -> None:
+    def open(self, batch: int, header: dict[str, Any], parent: Segment | None = None, *, later: bool = False) -> None:
+        """With `later`, no file is made before `start_writing`."""
         if parent:
             self.segment = self._ranks.broadcast(parent.continued_from(batch))
         header = header | {"every_n_steps": self._options.every_n_steps, "ignore": self._options.ignore}
         self._writer = Writer(self.store, self.segment, self._ranks.rank, header, self._warn)
-        self._writer.start_part(batch)
+        self._unwritten_from = batch
+        if not later:
+            self.start_writing()
+
+    def start_writing(self) -> None:
+        if self._writer and self._unwritten_from is not None:
+            self._writer.start_part(self._unwritten_from)
+            self._unwritten_from = None
 
     @property
     def is_open(self) -> bool:
@@ -189,6 +198,8 @@ class Ledger:
             self._writer.mark_diverged(batch)
 
     def part_from(self, batch: int) -> str | None:
+        if self._unwritten_from is not None:
+            return part_name(self._unwritten_from, 0)
         return self._writer.start_part(batch) if self._writer else None
 
     def close(self) -> None:

@@ -7,15 +7,18 @@ from collections.abc import Callable
 class Messages:
     """Speaks on rank 0 unless a matter concerns this rank alone, and never says a thing twice."""
 
-    def __init__(self, is_first_rank: bool, log: Callable[[str], None] = print) -> None:
-        self._is_first_rank, self._log = is_first_rank, log
+    def __init__(
+        self, is_first_rank: bool, log: Callable[[str], None] = print, reworded: Callable[[str], str] = str
+    ) -> None:
+        """`reworded` puts a text into the host's terms."""
+        self._is_first_rank, self._log, self.reworded = is_first_rank, log, reworded
         self.said: set[str] = set()
 
     def inform(self, text: str) -> None:
         if self._is_first_rank:
-            self._log(f"lightning_det: {text}")
+            self._log(f"lightning_det: {self.reworded(text)}")
 
     def warn(self, text: str, *, any_rank: bool = False) -> None:
         if text not in self.said and (any_rank or self._is_first_rank):
             self.said.add(text)
-            warnings.warn(f"lightning_det: {text}", stacklevel=2)
+            warnings.warn(f"lightning_det: {self.reworded(text)}", stacklevel=2)

@@ -1,5 +1,6 @@
-"""The arguments of `Deterministic`, checked at construction."""
+"""The arguments of `Deterministic` and `DeterministicLoop`, checked at construction."""
 
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -26,6 +27,11 @@ class Options:
     track: Sequence[str] = ()
     ignore: Sequence[str] = ()
     branch: str | None = None
+
+    @property
+    def that_change_bits(self) -> dict[str, bool]:
+        """They belong to the environment."""
+        return {name: getattr(self, name) for name in ("per_rank_streams", "kernels", "portable_dropout")}
 
     def __post_init__(self) -> None:
         if self.on_divergence not in get_args(Policy):
@@ -59,10 +65,10 @@ def naming_valid_arguments(constructor: Callable[P, None]) -> Callable[P, None]:
 
     @wraps(constructor)
     def checked(*args: P.args, **kwargs: P.kwargs) -> None:
-        valid = [option.name for option in fields(Options)]
+        owner, valid = constructor.__qualname__.partition(".")[0], list(inspect.signature(constructor).parameters)[1:]
         if unknown := [name for name in kwargs if name not in valid]:
             advice = " To set the seed, call seed_everything(...) before you build the model." * ("seed" in unknown)
-            raise TypeError(f"Deterministic has no argument {unknown[0]!r}. It takes {', '.join(valid)}.{advice}")
+            raise TypeError(f"{owner} has no argument {unknown[0]!r}. It takes {', '.join(valid)}.{advice}")
         constructor(*args, **kwargs)
 
     return checked

@@ -4,11 +4,22 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from lightning_det.fingerprint import combine
 from lightning_det.ledger.finding import Finding
 from lightning_det.ledger.record import When
-from lightning_det.ledger.tensors import Named
+from lightning_det.ledger.tensors import Named, Tensors
 from lightning_det.ranks.group import Ranks
+
+
+def replicated_among(tensors: Tensors, exempt: set[int]) -> set[str]:
+    """The parameters' names, without the `exempt` ids, the shards, and those that differ by design."""
+    # A lookup renormalises only the rows that this rank asked for.
+    tables = [item for item in tensors.modules().values() if isinstance(item, nn.Embedding | nn.EmbeddingBag)]
+    exempt = exempt | {id(table.weight) for table in tables if table.max_norm}
+    parameters = zip(*tensors.parameters(), strict=True)
+    return {name for name, item in parameters if id(item) not in exempt and not hasattr(item, "placements")}
 
 
 class Replicas:

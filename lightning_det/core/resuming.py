@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from lightning_det.core.advice import Advice
@@ -12,11 +13,12 @@ from lightning_det.core.ledger import Ledger
 from lightning_det.core.restore_check import RestoreCheck, Restored
 from lightning_det.core.seeding import Seeding
 from lightning_det.core.snapshots import Components, Snapshot
+from lightning_det.data.confirmation import Confirmation
 from lightning_det.kernels import select_arithmetic
 from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.environment import ARITHMETIC, changes
 from lightning_det.ledger.finding import Finding, described
-from lightning_det.ledger.record import STEP
+from lightning_det.ledger.record import STEP, When
 from lightning_det.ranks.group import Ranks
 from lightning_det.state.extra_tensors import ExtraTensors
 
@@ -47,6 +49,8 @@ class Resuming:
     advice: Advice
     split_generators: Callable[[], None]
     loaded: Loaded | None = field(default=None, init=False)
+    # The checkpoint's path and environment, while other data would be the only difference from it.
+    _otherwise_alike: tuple[Any, dict[str, Any]] | None = field(default=None, init=False)
 
     def load(self, entry: Entry, path: Any) -> Loaded:
         """Adopts what the host's set-up depends on."""
@@ -102,8 +106,7 @@ class Resuming:
         ledger.verdict.environment_changes = list(dict.fromkeys(change for each, _ in found for change in each))
         flaw = entry["inexact"] or next(filter(None, (flaw for _, flaw in found)), None)
         place, unverifiable = place_of(entry, rank), None
-        when = self.loop.when(batch, STEP)
-        when = when._replace(batch_idx=when.batch_idx + 1)
+        when = self._next_step()
         if flaw:
             unverifiable = f"the checkpoint {path} is not exact: {flaw}. This run may differ from a whole one"
         elif differing and not new_branch:
@@ -120,9 +123,24 @@ class Resuming:
         self._note_accepted_changes(restored)
         if not (flaw or data.flaw or differing or new_branch or ledger.verdict.environment_changes):
             ledger.note_data(data, when, path)
+            self._otherwise_alike = path, loaded.own["environment"]
         header = {"seed": self.seeding.seeds.shared, "environment": environment, "branch": self.branches.current}
         header |= {"branched_at": place.part} if new_branch and place else {}
         ledger.open(batch, header, None if flaw else segment_of(entry))
+
+    def _next_step(self) -> When:
+        when = self.loop.when(self.loop.batches, STEP)
+        return when._replace(batch_idx=when.batch_idx + 1)
+
+    def confirm_later(self, confirm_data: Callable[..., Confirmation]) -> None:
+        """Called on all ranks by a host that is given a loader only after `restore`."""
+        data = confirm_data(thorough=not self.ledger.has_reference)
+        alike, verdict = self._otherwise_alike, self.ledger.verdict
+        found = self.ranks.exchange(changes(alike[1], self.host.environment()) if alike else [])
+        verdict.environment_changes = list(dict.fromkeys(chain(verdict.environment_changes, *found)))
+        if alike and not verdict.environment_changes:
+            self.ledger.note_data(data, self._next_step(), alike[0])
+        self.ledger.agree()
 
     def _note_accepted_changes(self, restored: Restored) -> None:
         """What a new branch or a hook has changed is left to the recorded steps, where there are any."""

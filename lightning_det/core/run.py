@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from lightning_det.core.advice import Advice
 from lightning_det.core.bookmarks import Bookmarks
 from lightning_det.core.branches import Branches
@@ -14,6 +16,7 @@ from lightning_det.core.ledger import Ledger
 from lightning_det.core.messages import Messages
 from lightning_det.core.options import Options
 from lightning_det.core.phases import Phase, Phases, Point
+from lightning_det.core.recorded import Recorded
 from lightning_det.core.replicas import Replicas
 from lightning_det.core.restore_check import RestoreCheck
 from lightning_det.core.resuming import Resuming
@@ -22,7 +25,7 @@ from lightning_det.core.seeding import Seeding
 from lightning_det.core.snapshots import Components
 from lightning_det.core.steps import Steps
 from lightning_det.core.verdict import Verdict
-from lightning_det.kernels import LATEST_ARITHMETIC, select_arithmetic
+from lightning_det.kernels import LATEST_ARITHMETIC, select_arithmetic, uncovered_dropout
 from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.ignored import Ignored
 from lightning_det.ledger.recorder import Recorder
@@ -77,7 +80,16 @@ class Run:
         components.add("seeding", seeding)
         self.bookmarks = bookmarks = Bookmarks(phases, components, recorder, extra)
         coverage = Coverage(tensors)
-        self.steps = Steps(loop, recorder, ledger, coverage, generators, gradients, lambda: bookmarks.is_stopping)
+        self.steps = Steps(
+            loop,
+            recorder,
+            Recorded(self._ignored),
+            ledger,
+            coverage,
+            generators,
+            gradients,
+            lambda: bookmarks.is_stopping,
+        )
         self.saving = Saving(host, loop, ranks, seeding, recorder, ledger, components, bookmarks, extra, self._branches)
         check = RestoreCheck(host, recorder, self._ignored)
         self.resuming = Resuming(
@@ -100,8 +112,15 @@ class Run:
         """Called once the model and its optimizers are as training will find them."""
         self._extra_tensors.note_start(self.recorder.state())
 
-    def begin(self, foreign_checkpoint: Any = None) -> None:
-        """Starts a run that has no entry to resume from."""
+    def check_dropout(self, model: nn.Module) -> None:
+        if self._options.portable_dropout and (layers := uncovered_dropout(model)):
+            self._messages.warn(
+                f"portable_dropout cannot reach the dropout inside {', '.join(layers)}, whose masks depend on the "
+                "device. Set their dropout to 0, or apply nn.Dropout outside them."
+            )
+
+    def begin(self, foreign_checkpoint: Any = None, *, tentatively: bool = False) -> None:
+        """Starts a run that has no entry to resume from. A tentative one leaves no file before its first batch."""
         if self._seeding.seems_unseeded:
             self._messages.warn(
                 "there seems to be no seed, so this run will resume exactly, but a new one will not repeat it. "
@@ -109,7 +128,7 @@ class Run:
             )
         self._split_generators()
         header = {"seed": self._seeding.seeds.shared, "environment": self._host.environment()}
-        self.ledger.open(self._loop.batches, header | {"branch": self._branches.current})
+        self.ledger.open(self._loop.batches, header | {"branch": self._branches.current}, later=tentatively)
         if foreign_checkpoint:
             self.ledger.start_replay(None, {}, f"the checkpoint {foreign_checkpoint} {_FOREIGN}")
             self.ledger.agree()
@@ -119,14 +138,15 @@ class Run:
             self._seeding.note_split()
             self._generators.split_by_rank(self._seeding.seeds.data_rank, self._data_generators())
 
-    def before_batch(self) -> bool:
+    def before_batch(self, all_ranks_come: Callable[[], bool] = lambda: True) -> bool:
         """Tells whether the ranks have just compared notes."""
         if not self._has_begun_batches:
             self._has_begun_batches = True
+            self.ledger.start_writing()
             self._check_paths()
             self._unsaved.note_start()
         self.bookmarks.note_batch()
-        if due := self._ranks.size > 1 and self._loop.batches % _BATCHES_BETWEEN_AGREEMENTS == 0:
+        if due := self._ranks.size > 1 and self._loop.batches % _BATCHES_BETWEEN_AGREEMENTS == 0 and all_ranks_come():
             self.ledger.agree()
         return due
 
@@ -155,6 +175,7 @@ class Run:
 
     def finish(self) -> None:
         """Called on all ranks after a run that raised nothing."""
+        self.ledger.start_writing()
         if self._has_begun_batches:
             self.steps.take_ending(self._host.other_models())
             for path in self._ignored.unmatched():

@@ -37,8 +37,8 @@ class Saving:
     def __post_init__(self) -> None:
         self.writer = self.ranks.broadcast(secrets.token_hex(8))
 
-    def entry(self, point: Point) -> Entry:
-        """Called on all ranks, unless the host is cut off."""
+    def entry(self, point: Point, *, whole_on_each_rank: bool = False) -> Entry:
+        """Called on all ranks, unless the host is cut off. Otherwise only rank 0 is sure to get all ranks' state."""
         host, ledger, has_ended = self.host, self.ledger, self.bookmarks.run_has_ended
         point = Point(Phase.TRAIN_END) if has_ended else point
         next_batch = self.loop.batches - (point.phase is Phase.BATCH_START and self.loop.batch_begun)
@@ -71,7 +71,7 @@ class Saving:
             "inexact": after_exception or point.flaw or host.flaw,
             "branches": list(self.branches.names),
             "ledger": {"run": segment.run, "segment": segment.name, "batch": next_batch} if is_recorded else None,
-            "ranks": self._of_all_ranks(for_storing(own)),
+            "ranks": self._of_all_ranks(for_storing(own), whole_on_each_rank),
         }
 
     def _ranks_own_places(self, state: State) -> list[tuple[str, str]]:
@@ -85,9 +85,9 @@ class Saving:
         others = everyones if self.host.is_sharded else everyones[:1]
         return [place for place in compared if any(other.get(place) != compared[place] for other in others)]
 
-    def _of_all_ranks(self, own: dict[str, Any]) -> list[dict[str, Any] | None]:
+    def _of_all_ranks(self, own: dict[str, Any], on_each_rank: bool) -> list[dict[str, Any] | None]:
         ranks = self.ranks
         if self.host.is_cut_off:
             return [own if rank == ranks.rank else None for rank in range(ranks.size)]
         large = any(part["tensors"] or part["gradients"]["pending"] for part in (own["now"], own["extended"]) if part)
-        return collect(ranks, own) if any(ranks.exchange(large)) else list(ranks.exchange(own))
+        return collect(ranks, own) if not on_each_rank and any(ranks.exchange(large)) else list(ranks.exchange(own))

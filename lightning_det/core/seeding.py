@@ -7,6 +7,7 @@ import torch
 
 from lightning_det.data.keying import Seeds
 from lightning_det.data.later_fits import key_of_this_run, note_end_of_run
+from lightning_det.data.loader_group import LoaderGroup
 from lightning_det.objects.generators import digest, global_generators, skip_one
 from lightning_det.objects.keys import derive
 from lightning_det.ranks.group import Ranks
@@ -74,6 +75,12 @@ class Seeding:
         for generator in global_generators(self.seeds.device).values():
             skip_one(generator)
         return keys
+
+    def open_pass(self, group: LoaderGroup, epoch: int) -> None:
+        """Called on all ranks, for the training loaders."""
+        keys = group.surroundings.generator_keys.keys
+        self.compare_ranks({name: keys[name] for name in keys if name.endswith("].generator")}, for_good=True)
+        group.open(epoch, lambda: self.keys_for_streams(epoch))
 
     def validation_key(self, *, per_rank: bool) -> dict[str, int]:
         """Gives the key of each global generator, and with "" the one for all others."""

@@ -7,6 +7,7 @@ import torch
 
 from lightning_det.core.host import Loop
 from lightning_det.core.ledger import Ledger
+from lightning_det.core.recorded import Recorded
 from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.record import END, EPOCH_END, STEP, VALIDATION, When
 from lightning_det.ledger.recorder import Recorder, Sample
@@ -22,16 +23,18 @@ class Steps:
         self,
         loop: Loop,
         recorder: Recorder,
+        recorded: Recorded,
         ledger: Ledger,
         coverage: Coverage,
         generators: ModelGenerators,
         gradients: Gradients,
         is_stopping: Callable[[], bool],
     ) -> None:
-        self._loop, self._recorder, self._ledger = loop, recorder, ledger
+        self._loop, self._recorder, self.recorded, self._ledger = loop, recorder, recorded, ledger
         self._generators, self._gradients, self._is_stopping = generators, gradients, is_stopping
         self._coverage: Coverage | None = coverage  # until a step has shown what the optimizers train
         self._recording: When | None = None
+        self._held: tuple[When, Sample] | None = None
 
     def begin(self) -> None:
         self._generators.renew_rnn_dropout()
@@ -44,9 +47,13 @@ class Steps:
         if self._recording:
             self._recorder.take_batch(batch)
 
-    def take_loss(self, loss: torch.Tensor) -> None:
+    def take_loss(self, loss: Any) -> None:
         if self._recording:
             self._recorder.take_loss(loss)
+
+    def take_values(self, values: Mapping[str, Any]) -> None:
+        if self._recording:
+            self.recorded.take_of_step(values)
 
     def take_gradients(self, optimizer: Any) -> None:
         if self._recording:
@@ -65,11 +72,25 @@ class Steps:
         if ran_backward and not recorder.has_taken("grad"):
             recorder.take_gradients(self._gradients.unspent())
 
-    def end(self) -> None:
+    def hold(self) -> None:
+        """Takes the step's last fingerprints, for a host that cannot tell yet whether the step was whole."""
         self._generators.renew_rnn_dropout()
         if when := self._recording:
-            self._recording = None
-            self._ledger.add(when, self._recorder.end_step())
+            self._recording, self._held = None, (when, self.recorded.added_to(self._recorder.end_step()))
+        self.recorded.forget_metrics()
+
+    def drop(self) -> None:
+        """The batch was not trained on."""
+        self._recording = None
+
+    def end(self) -> None:
+        self.hold()
+        self.commit()
+
+    def commit(self) -> None:
+        if held := self._held:
+            when, self._held = held[0], None
+            self._ledger.add(*held)
             if self._coverage and self._loop.when(when.batch, STEP).step > when.step:
                 self._ledger.note_coverage(self._coverage)
                 self._coverage = None
@@ -89,4 +110,6 @@ class Steps:
 
     def take_ending(self, other_models: dict[str, int]) -> None:
         """The closing hooks may change the weights, and no step follows that would show it."""
-        self._ledger.add(self._loop.when(self._loop.batches - 1, END), self._recorder.ending(other_models))
+        if not self._held:  # or a run that has that step would find it missing from the record
+            ending = self.recorded.added_to(self._recorder.ending(other_models))
+            self._ledger.add(self._loop.when(self._loop.batches - 1, END), ending)

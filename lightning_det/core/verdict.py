@@ -39,6 +39,7 @@ class Verdict:
         """Warns once of each sort of difference. One that stops the run is kept in `raised`."""
         stops = self.stops_at(finding)
         error = finding.error([] if finding.check == "replica" else self.environment_changes, stops=stops)
+        error.args = (self._messages.reworded(str(error)),)
         if self.report.divergence is None:
             self.report.divergence, self.report.status = error, "diverged"
             self.report.reason = str(error).partition("\n")[0].removesuffix(".")
@@ -88,6 +89,7 @@ class Verdict:
             report.reason = f"{restored}; no recorded step {'was' if final else 'has yet been'} replayed"
         if self.environment_changes:
             report.reason += f"; the environment has changed: {'; '.join(self.environment_changes)}"
+        report.reason = self._messages.reworded(report.reason)
 
 
 def earliest_of_each_sort(findings: list[Finding]) -> list[Finding]:

@@ -1,9 +1,11 @@
 """Picks the way to resume a loader, and names the loaders that no way makes exact."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 
+from lightning_det.data.entropy import entropy_in
 from lightning_det.data.indexed import IndexedLoader
 from lightning_det.data.loader import ResumableLoader, Surroundings
 from lightning_det.data.streams.loader import StreamLoader
@@ -20,6 +22,18 @@ def resumable(loader: Any, number: int, surroundings: Surroundings) -> Resumable
 def _is_stream(dataset: Any) -> bool:
     # PyTorch seeds a DataPipe only where it sees one.
     return isinstance(dataset, IterableDataset | MapDataPipe)
+
+
+def limits_of(loader: Any, model: Any, warn: Callable[[str], None]) -> list[tuple[str, str]]:
+    """Why it cannot be resumed exactly, each cause with its way out. Of what only keeps it from repeating, it warns."""
+    limits = [(cause, "Change that to have resumes exact.") for cause in filter(None, [inexact_because(loader)])]
+    for entropy in entropy_in(loader, model):
+        cause = f"{entropy.what} from a seed that the clock or the system gives"
+        if entropy.spoils_resume:
+            limits.append((cause, entropy.way_out))
+        else:
+            warn(f"{cause}, so this run will resume exactly, but a new one will not repeat it. {entropy.way_out}.")
+    return limits
 
 
 def inexact_because(loader: Any) -> str | None:

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.indexed import IndexedLoader
 from lightning_det.data.kinds import resumable
@@ -15,11 +17,12 @@ _LOOK_BACK = 3
 
 
 class LoaderGroup:
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, surroundings: Surroundings, look_back: int = _LOOK_BACK) -> None:
+        """`look_back` is how many batches may have been pulled and not trained on, and one more."""
         self.surroundings = surroundings
         self.loaders: list[ResumableLoader] = []
         self.pulled = 0
-        self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=_LOOK_BACK)
+        self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=look_back)
         self._is_resuming = False
         self._keys_as_used: dict[str, int] | None = None
 
@@ -38,6 +41,11 @@ class LoaderGroup:
     @property
     def streams(self) -> list[ResumableLoader]:
         return [loader for loader in self.loaders if not isinstance(loader, IndexedLoader)]
+
+    def workers_of_streams(self) -> dict[str, int]:
+        """Each worker batches its own share of a stream, so their number belongs to the environment."""
+        streams = [item for item in self.streams if isinstance(item.loader, DataLoader)]
+        return {f"num_workers of training stream {item.number}": item.loader.num_workers for item in streams}
 
     def keyed_generators(self) -> Generators:
         return _generators([loader for loader in self.loaders if isinstance(loader, IndexedLoader)])

@@ -145,3 +145,10 @@ def _class_members(kind: type) -> list[tuple[type, str]]:
         or (type(member) is types.MemberDescriptorType and "__slots__" in vars(owner))
         or (type(member) is types.FunctionType and _is_users(member))
     ]
+
+
+def is_from(packages: tuple[str, ...], name: str, value: object) -> bool:
+    """`isinstance` without an import, and by the real type where `__class__` names another."""
+    return any(
+        base.__name__ == name and str(base.__module__).partition(".")[0] in packages for base in type(value).__mro__
+    )

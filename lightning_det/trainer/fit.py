@@ -13,13 +13,14 @@ from lightning_det.core.phases import Phases
 from lightning_det.core.run import Run
 from lightning_det.core.seeding import Seeding
 from lightning_det.core.verdict import Verdict
-from lightning_det.kernels import uncovered_dropout
 from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import DEFAULT_FOLDER, Store
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.generators import preserved
+from lightning_det.ranks.ddp import limit_of_hook
 from lightning_det.state.aliases import Aliases
 from lightning_det.state.attributes import Attributes
+from lightning_det.state.ddp import DDPState
 from lightning_det.state.extra_tensors import undo_optimizer_casts
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.gradients import Gradients
@@ -31,7 +32,7 @@ from lightning_det.state.unsaved import UnsavedScalars
 from lightning_det.trainer.host import TrainerHost
 from lightning_det.trainer.internals import callbacks
 from lightning_det.trainer.internals.batch_end import BatchEnd
-from lightning_det.trainer.internals.ddp import DDPState, fix_order_of_sums, stateful_hook
+from lightning_det.trainer.internals.ddp import fix_order_of_sums
 from lightning_det.trainer.internals.hooks import Hooks
 from lightning_det.trainer.internals.loading import SEED_VARIABLE, Loading
 from lightning_det.trainer.internals.logged import LoggedValues, ValidationLogging
@@ -56,7 +57,7 @@ def messages_for(trainer: "Trainer") -> Messages:
 
 class Fit:
     def __init__(self, trainer: "Trainer", callback: object, options: Options, reports: list[SharedReport]) -> None:
-        self.trainer, self._callback, self._options, self._reports = trainer, callback, options, reports
+        self.trainer, self._callback, self._reports = trainer, callback, reports
         self._module, device = trainer.lightning_module, trainer.strategy.root_device
         self._foreign_checkpoint: Any = None
         self._stored_optimizers: list[Any] = []
@@ -125,7 +126,7 @@ class Fit:
             trainer.strategy.root_device,
             self.messages.warn,
         )
-        self._ddp = DDPState(trainer, self.gradients)
+        self._ddp = DDPState(lambda: trainer.strategy.model, self.gradients)
         self.logged = LoggedValues(trainer, phases)
         self.validation_logging = ValidationLogging(trainer)
         self.transfer = BatchTransfer(trainer, phases, self.generators)
@@ -184,11 +185,7 @@ class Fit:
         if validates_by_time(self.trainer):
             cause = "val_check_interval is a time, so validations fall on other steps"
             self.verdict.note_limit(cause, "Give it in batches.")
-        if self._options.portable_dropout and (layers := uncovered_dropout(self._module)):
-            self.messages.warn(
-                f"portable_dropout cannot reach the dropout inside {', '.join(layers)}, whose masks depend on the "
-                "device. Set their dropout to 0, or apply nn.Dropout outside them."
-            )
+        self.run.check_dropout(self._module)
         if self.run.resuming.loaded:
             self.run.resuming.go_to_position()
         elif not self._foreign_checkpoint:
@@ -209,9 +206,8 @@ class Fit:
             self._has_begun_batches = True
             if summation := fix_order_of_sums(self.trainer):
                 self._closing.callback(summation.close)
-            if state := stateful_hook(self.trainer):
-                cause = f"no checkpoint holds the communication hook's {state}"
-                self.verdict.note_limit(cause, "Use a hook without state.")
+            if limit := limit_of_hook(self.trainer.strategy.model):
+                self.verdict.note_limit(*limit)
         return self.run.before_batch()
 
     def note_batch_start(self) -> None:

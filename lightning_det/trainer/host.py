@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_det.core.options import Options
+from lightning_det.core.replicas import replicated_among
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.fingerprint import fingerprint
 from lightning_det.ledger import environment
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 _SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAStrategy")
-_OPTIONS_THAT_CHANGE_BITS = ("per_rank_streams", "kernels", "portable_dropout")
 
 
 class TrainerHost:
@@ -51,7 +51,7 @@ class TrainerHost:
             "lightning": in_namespace_of(trainer, "__version__"),
             "precision": trainer.precision,
             "world size": trainer.world_size,
-            **{name: getattr(self._options, name) for name in _OPTIONS_THAT_CHANGE_BITS},
+            **self._options.that_change_bits,
             **self._loading.workers_of_streams(),
         }
 
@@ -72,14 +72,9 @@ class TrainerHost:
         trainer, model = self._trainer, self._trainer.strategy.model
         if self.is_sharded or averages_models(trainer):
             return set()
-        # A lookup renormalises only the rows that this rank asked for.
-        tables = [item for item in self._tensors.modules().values() if isinstance(item, nn.Embedding | nn.EmbeddingBag)]
-        exempt = {id(table.weight) for table in tables if table.max_norm}
-        if isinstance(model, DistributedDataParallel):
-            named = trainer.lightning_module.named_parameters()
-            exempt |= {id(parameter) for name, parameter in named if name in model.parameters_to_ignore}
-        parameters = zip(*self._tensors.parameters(), strict=True)
-        return {name for name, item in parameters if id(item) not in exempt and not hasattr(item, "placements")}
+        ignored = model.parameters_to_ignore if isinstance(model, DistributedDataParallel) else ()
+        named = trainer.lightning_module.named_parameters() if ignored else ()
+        return replicated_among(self._tensors, {id(parameter) for name, parameter in named if name in ignored})
 
     def other_models(self) -> dict[str, int]:
         """Those that callbacks hold. Lightning saves rank 0's callbacks alone, so the other ranks have none."""

@@ -6,13 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader
-
 from lightning_det.core.phases import Phase, Phases
 from lightning_det.core.seeding import Seeding
 from lightning_det.data.confirmation import Confirmation
-from lightning_det.data.entropy import entropy_in
-from lightning_det.data.kinds import inexact_because
+from lightning_det.data.kinds import limits_of
 from lightning_det.data.loader import TRAIN, VAL, Surroundings
 from lightning_det.data.loader_group import LoaderGroup
 from lightning_det.ledger.ignored import Ignored
@@ -110,9 +107,7 @@ class Loading:
         return combined.flattened if combined is not None else []
 
     def workers_of_streams(self) -> dict[str, int]:
-        """Each worker batches its own share of a stream, so their number belongs to the environment."""
-        streams = [item for item in self.groups[TRAIN].streams if isinstance(item.loader, DataLoader)]
-        return {f"num_workers of training stream {item.number}": item.loader.num_workers for item in streams}
+        return self.groups[TRAIN].workers_of_streams()
 
     def training_generators(self) -> Generators:
         return self.groups[TRAIN].keyed_generators() | self.groups[TRAIN].generators_of_streams()
@@ -165,16 +160,7 @@ class Loading:
         return group
 
     def _name_limits(self, loader: Any, stage: str) -> None:
-        limits = [(cause, "Change that to have resumes exact.") for cause in filter(None, [inexact_because(loader)])]
-        for entropy in entropy_in(loader, self.trainer.lightning_module):
-            cause = f"{entropy.what} from a seed that the clock or the system gives"
-            if entropy.spoils_resume:
-                limits.append((cause, entropy.way_out))
-            else:
-                self._warn(
-                    f"{cause}, so this run will resume exactly, but a new one will not repeat it. {entropy.way_out}."
-                )
-        for cause, way_out in limits:
+        for cause, way_out in limits_of(loader, self.trainer.lightning_module, self._warn):
             self.flaw = cause if stage == TRAIN else self.flaw
             self._note_limit(cause, way_out)
 
@@ -184,9 +170,7 @@ class Loading:
 
     def start_training_epoch(self, fetcher: Any) -> None:
         group, epoch, self._has_trained = self.attach(TRAIN), self.trainer.current_epoch, True
-        keys = group.surroundings.generator_keys.keys
-        self._seeding.compare_ranks({name: keys[name] for name in keys if name.endswith("].generator")}, for_good=True)
-        group.open(epoch, partial(self._seeding.keys_for_streams, epoch))
+        self._seeding.open_pass(group, epoch)
         consumed = group.pulled
         with self._iterating(group):
             iter(fetcher)

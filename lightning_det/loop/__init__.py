@@ -1,0 +1,1 @@
+"""The host for hand-written loops: plain PyTorch, Fabric and Accelerate."""

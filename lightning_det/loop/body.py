@@ -1,0 +1,130 @@
+"""Follows the body of the script's inner loop, which shows itself only by its calls and its optimizers' steps."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lightning_det.core.run import Run
+from lightning_det.fingerprint import fingerprint
+from lightning_det.ledger.finding import described
+from lightning_det.ledger.tensors import Tensors
+from lightning_det.loop.position import Position
+from lightning_det.loop.rewinding import TrainingModes
+from lightning_det.state.extra_tensors import by_place
+from lightning_det.state.generators import ModelGenerators
+
+
+class Body:
+    def __init__(
+        self,
+        run: Run,
+        position: Position,
+        tensors: Tensors,
+        modes: TrainingModes,
+        generators: ModelGenerators,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._run, self._steps, self._position = run, run.steps, position
+        self._tensors, self._modes, self._generators, self._warn = tensors, modes, generators, warn
+        self._hooks = [optimizer.register_step_post_hook(self._after_update) for optimizer in tensors.optimizers()]
+        self._has_recorded = self._has_updated = self._has_noted_modes = self._was_left = self._has_warned = False
+        self._gradients_at_start: list[Any] = []
+        self._exception_at_start: BaseException | None = None
+        self._at_save: dict[tuple[str, str], int] | None = None
+
+    def begin_pass(self) -> None:
+        """The script goes on, so a step that it left early is as whole as it will be."""
+        self._has_noted_modes = self._was_left = False
+        self._steps.commit()
+
+    def begin(self, batch: Any) -> None:
+        self._has_recorded = self._has_updated = False
+        self._gradients_at_start, self._exception_at_start = self._gradients(), sys.exc_info()[1]
+        self._steps.begin()
+        self._steps.take_batch(batch)
+
+    def _gradients(self) -> list[Any]:
+        gradients = (parameter.grad for parameter in self._tensors.parameters()[1])
+        return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
+
+    def record(self, loss: Any, values: Mapping[str, Any]) -> None:
+        self._has_recorded = True
+        self._note_modes()
+        if loss is not None:
+            self._steps.take_loss(loss if isinstance(loss, torch.Tensor) else fingerprint(loss))
+        self._steps.take_values(values)
+
+    @torch.compiler.disable
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        """torch.distributed.checkpoint takes a step at the rate of 0, which is no part of the training."""
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        if self._position.batch_begun and not all(type(rate) is float and not rate for rate in rates):
+            self._has_updated = True
+            self._note_modes()
+            self._steps.take_output(None, is_new_loss=False, ran_backward=False)
+            self._steps.take_gradients(optimizer)
+
+    def _note_modes(self) -> None:
+        if not self._has_noted_modes:
+            self._has_noted_modes = True
+            self._modes.note_step()
+
+    def end(self) -> None:
+        self._hold()
+        self._steps.commit()
+
+    def _hold(self) -> None:
+        self._steps.take_output(None, is_new_loss=False, ran_backward=True)
+        self._steps.hold()
+        self._position.end_step()
+        self.check_since_save()
+
+    def leave(self) -> None:
+        """By `break` or by an exception, which look alike from here. A batch that went unused is not counted."""
+        self._was_left = True
+        if self._has_recorded or self._has_updated or not set(self._gradients()) <= set(self._gradients_at_start):
+            self._hold()
+        else:
+            self._steps.drop()
+            self._position.end_step(is_counted=False)
+
+    def settle(self) -> str | None:
+        """Before a save or the end: records a step that was left after its update, or tells that it is half done."""
+        if self._was_left and sys.exc_info()[1] not in (None, self._exception_at_start):
+            return "it was saved inside a half-done step, after an exception"
+        if self._was_left and self._has_updated:
+            self._steps.commit()
+        return None
+
+    def state(self, *, with_generators: bool = True) -> dict[tuple[str, str], int]:
+        generators = {"rng": self._generators.digests()} if with_generators else {}
+        return by_place(generators | self._run.recorder.state().digests())
+
+    def note_save(self, *, in_validation: bool) -> None:
+        self._at_save = None if self._has_warned else self.state(with_generators=not in_validation)
+
+    def forget_save(self) -> bool:
+        """Tells whether there was one."""
+        at_save, self._at_save = self._at_save, None
+        return at_save is not None
+
+    def check_since_save(self) -> None:
+        """At the end of the code that a resume from the last save passes over."""
+        if not (at_save := self._at_save):
+            return
+        now, self._at_save = self.state(), None
+        changed = [place for place, digest in at_save.items() if now.get(place) != digest]
+        # A schedule-free optimizer goes back to its training weights, as it will on a resume.
+        if changed and not any(name.endswith(".train_mode") for _, name in changed):
+            self._has_warned, (kind, name) = True, changed[0]
+            self._warn(
+                f"the script changed {described({kind: (name,)})} after it saved, in code that a resume from that "
+                "checkpoint passes over, so such a resume will differ. Save last in the body or in the epoch, and "
+                "put what only draws under loop.validation()."
+            )
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

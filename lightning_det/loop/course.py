@@ -1,0 +1,312 @@
+"""A hand-written loop from top to bottom: its start or resume, its epochs, passes and saves, and its end."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_det.core.entry import Entry, rank_in
+from lightning_det.core.options import Options
+from lightning_det.core.phases import Phase
+from lightning_det.ledger.report import Report
+from lightning_det.loop.position import Counts, Position
+from lightning_det.loop.stored import CHECKPOINT
+from lightning_det.loop.trained import Trained
+from lightning_det.loop.training import Training
+from lightning_det.mode import horovod_is_running
+from lightning_det.objects.generators import global_generators, preserved
+from lightning_det.objects.search import find_generators
+from lightning_det.ranks.attendance import Attendance
+from lightning_det.ranks.distributed import DistributedRanks
+from lightning_det.ranks.group import Ranks, SingleProcess
+
+_LONE_SAVE = (
+    "loop.state_dict() was called on rank {rank}, but not on all {size} ranks. It is a collective call, since it "
+    "gathers every rank's state. Call it on all ranks at the same step, and write the file on one:\n"
+    '    checkpoint = {{"loop": loop.state_dict(), ...}}\n'
+    "    if rank == 0:\n"
+    "        torch.save(checkpoint, path)"
+)
+_SUPERSEDED = (
+    "Another loop.{0} began while this one was open, and only one can be. "
+    "Combine loaders that go side by side as in loop.batches(zip(first, second)), and validate under loop.validation()."
+)
+
+
+class Course:
+    def __init__(self, trained: Trained, options: Options, position: Position) -> None:
+        self._trained, self._options, self._position = trained, options, position
+        self.report, self.may_load = Report(), True
+        self._training: Training | None = None
+        self._loaded: Entry | None = None  # until it is restored
+        self._saved = Counts()
+        self._final: Entry | None = None
+        self._open_epochs: object = None
+        self._open_pass: object = None
+        self._at_break: tuple[Counts, Any] | None = None
+        self._validations = 0
+        self._has_epochs = self._has_ended = False
+        self._are_in_step = True
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if horovod_is_running():
+            raise RuntimeError("DeterministicLoop does not support Horovod. Use torch.distributed, or a Trainer.")
+        is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self._ranks: Ranks = DistributedRanks(self._trained.device) if is_distributed else SingleProcess()
+        with closing(Attendance(self._ranks, self._position.place)) as self._attendance:
+            try:
+                yield
+                self._end()
+            finally:
+                self._close()
+
+    def load(self, entry: Entry | None) -> None:
+        if self._training:  # torch.distributed.checkpoint has asked for a state to load into
+            self._training.close()
+        self._training, self._loaded = None, entry
+        if entry:
+            own = rank_in(entry, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0)
+            self._saved = Counts(**(own or next(filter(None, entry["ranks"])))["now"]["position"])
+            self._position.go_to(vars(self._saved))
+
+    def _started(self) -> Training:
+        """As late as can be, so that the script may seed and load inside the context."""
+        if self._training:
+            return self._training
+        entry = self._loaded
+        if (
+            len(set(self._ranks.exchange(entry and (entry["writer"], entry["ledger"] and entry["ledger"]["segment"]))))
+            > 1
+        ):
+            raise RuntimeError(
+                "The ranks have not loaded the same state. Call loop.load_state_dict() on all ranks, with the same "
+                "checkpoint. It holds every rank's part."
+            )
+        self._training = training = Training(self._trained, self._options, self._position, self._ranks, self.report)
+        if not entry:
+            training.run.begin(tentatively=True)
+            return training
+        # Ranks may have had different numbers of batches.
+        ledger = entry["ledger"] and entry["ledger"] | {"batch": self._saved.step}
+        training.run.resuming.load(entry | {"ledger": ledger}, CHECKPOINT)
+        if self._saved.is_in_pass:
+            training.go_before_pass()
+        training.run.resuming.go_to_position()
+        return training
+
+    def _restore(self) -> None:
+        if self._loaded:
+            training, self._loaded = self._started(), None
+            training.restore()
+
+    def _restore_outside_pass(self) -> None:
+        """If the state is of a pass, the script has not come to it."""
+        if self._loaded:
+            counts, phase = self._position.counts, self._position.phases.current
+            self._restore()
+            self._position.counts = counts
+            self._position.phases.enter(phase)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        position = self._position
+        self._leave_epoch()
+        training, self._open_epochs = self._started(), (this := object())
+        self._has_epochs, self.may_load = True, False
+        if position.epoch == count and not (self._saved.is_in_pass or self._saved.is_in_epoch):
+            self._restore_outside_pass()  # the script's code after these epochs is yet to run
+        while position.epoch < count:
+            self._begin_epoch(training)
+            try:
+                yield position.epoch
+            except GeneratorExit:
+                if self._open_epochs is this:
+                    self._leave_epoch()
+                raise
+            self._require_open(self._open_epochs is this, "epochs()")
+            self._leave_pass()
+            self._restore_outside_pass()
+            training.body.check_since_save()
+            position.end_epoch()
+
+    def _require_open(self, is_open: bool, name: str) -> None:
+        if self._has_ended:
+            raise RuntimeError(f"loop.{name} went on after the loop's context had ended. Keep it inside the `with`.")
+        if not is_open:
+            raise RuntimeError(_SUPERSEDED.format(name))
+
+    def _begin_epoch(self, training: Training) -> None:
+        loaded, self._at_break = training.run.resuming.loaded, None
+        training.body.forget_save()
+        if self._saved.is_in_pass and self._saved.is_in_epoch and loaded:
+            training.generators.go_before_pass(loaded.snapshot["generators"], 0)
+        else:
+            self._restore_outside_pass()
+        self._position.begin_epoch()
+        training.generators.begin_epoch()
+        training.loading.begin_epoch(loaded.snapshot["data"] if loaded else {})
+
+    def _leave_epoch(self) -> None:
+        """A run that stops inside a pass goes on there, unless its code after the pass has changed something."""
+        position, self._open_epochs = self._position, None
+        self._leave_pass()
+        if position.counts.is_in_epoch and self._training:
+            if self._at_break and self._at_break[1] == self._training.body.state(with_generators=False):
+                position.stopped_at = self._at_break[0]
+            position.end_epoch(is_counted=position.phases.current is Phase.EPOCH_END)
+
+    def _is_before_saved_pass(self) -> bool:
+        saved, counts = self._saved, self._position.counts
+        if not self._loaded:
+            return False
+        if counts.is_in_epoch:
+            return counts.passes_in_epoch + 1 < saved.passes_in_epoch
+        return not self._has_epochs and (saved.is_in_epoch or saved.epoch > 0)
+
+    def _is_at_saved_pass(self) -> bool:
+        return bool(self._loaded) and self._saved.is_in_pass and not self._is_before_saved_pass()
+
+    def length_of(self, loader: Any) -> Callable[[], int]:
+        """Of what `batches` would give now."""
+        if not self._validations and self._is_before_saved_pass():
+            return lambda: 0
+        done = self._saved.batches_in_pass if self._is_at_saved_pass() and not self._validations else 0
+        return lambda: max(len(loader) - done, 0)
+
+    def batches(self, loader: Any) -> Iterator[Any]:
+        if self._validations:
+            yield from loader
+            return
+        self._leave_pass()
+        training, position, self.may_load = self._started(), self._position, False
+        if self._is_before_saved_pass():
+            self._skip_pass(training, loader)
+            return
+        self._open_pass = this = object()
+        try:
+            with closing(self._begin_pass(training, loader)) as batches:  # type: ignore[type-var]
+                for batch in batches:
+                    training.run.before_batch(self._all_come_to_agree)
+                    position.phases.enter(Phase.STEP)
+                    training.body.begin(batch)
+                    yield batch
+                    self._require_open(self._open_pass is this, "batches()")
+                    training.body.end()
+        except BaseException:
+            if self._open_pass is this:
+                self._leave_pass()
+            raise
+        self._open_pass = None
+        position.end_pass()
+        training.end_pass()
+
+    def _skip_pass(self, training: Training, loader: Any) -> None:
+        self._position.skip_pass()
+        if (counts := self._position.counts).is_in_epoch and (loaded := training.run.resuming.loaded):
+            training.loading.number_of(loader)
+            training.generators.go_before_pass(loaded.snapshot["generators"], counts.passes_in_epoch)
+
+    def _begin_pass(self, training: Training, loader: Any) -> Iterator[Any]:
+        position, resuming, is_resumed = self._position, training.run.resuming, self._is_at_saved_pass()
+        if training.body.forget_save() and position.phases.current is Phase.EPOCH_END:
+            training.messages.warn(
+                "the script saved between two passes of one epoch. A resume from that checkpoint begins the next "
+                "epoch, and so will differ. Save inside a pass, or after the last one."
+            )
+        if is_resumed:
+            self._saved.is_in_epoch = position.counts.is_in_epoch
+            position.load_state_dict(vars(self._saved))
+        else:
+            self._restore_outside_pass()
+            position.begin_pass()
+        self._at_break = None
+        training.begin_pass(is_resumed=is_resumed)
+        saved = resuming.loaded.snapshot["data"] if resuming.loaded else {}
+        return training.loading.batches(loader, self._restore if is_resumed else None, saved, resuming.confirm_later)
+
+    def _all_come_to_agree(self) -> bool:
+        """Ranks with different numbers of batches compare notes only at saves and at the end."""
+        self._are_in_step = self._are_in_step and self._attendance.all_come(f"step {self._position.step}")
+        return self._are_in_step
+
+    def _leave_pass(self) -> None:
+        position, training, was_open, self._open_pass = self._position, self._training, self._open_pass, None
+        if not (was_open and training):
+            return
+        with suppress(RuntimeError):  # after an exception, the device may be broken
+            if position.batch_begun:
+                training.body.leave()
+            self._at_break = replace(position.counts), training.body.state(with_generators=False)
+            training.end_pass()
+        position.stopped_at = None if position.counts.is_in_epoch else replace(position.counts)
+        position.end_pass()
+
+    def record(self, loss: Any, values: Mapping[str, Any]) -> None:
+        if self._training and self._position.batch_begun and not self._validations:
+            self._training.body.record(loss, values)
+        elif self._training and not self._loaded:
+            self._training.run.steps.recorded.take_metrics({**values} if loss is None else {"loss": loss, **values})
+
+    @contextmanager
+    def validation(self) -> Iterator[None]:
+        """Starts no run, since one rank may validate alone."""
+        trained = self._trained
+        generators = global_generators(trained.device) | (
+            {} if self._training else find_generators({"": trained.model})
+        )
+        with self._training.validating() if self._training else preserved(generators.values()):
+            self._validations += 1
+            try:
+                yield
+            finally:
+                self._validations -= 1
+
+    def entry(self) -> Entry:
+        if self._loaded:
+            return self._loaded
+        if self._training and self._training.verdict.raised:
+            raise self._training.verdict.raised
+        if not self._attendance.all_come(f"save at {self._position.place()}"):
+            raise RuntimeError(_LONE_SAVE.format(rank=self._ranks.rank, size=self._ranks.size))
+        training = self._started()
+        entry = training.entry(training.body.settle())
+        training.warn_of_unsaved()
+        if self._position.phases.current in (Phase.STEP, Phase.EPOCH_END):
+            training.body.note_save(in_validation=self._validations > 0)
+        return entry
+
+    def entry_outside(self) -> Entry | None:
+        """Before the context or after it. Any rank may ask alone."""
+        if self._training and self._training.verdict.raised:
+            raise self._training.verdict.raised
+        if self._training and not (self._final or self._loaded):
+            raise RuntimeError(
+                "The loop has no state, as an error has kept it from taking one. Use the last checkpoint."
+            )
+        return self._loaded or self._final
+
+    def _end(self) -> None:
+        self._leave_epoch()
+        training = self._training
+        if (
+            not (training and training.verdict.raised)
+            and self._attendance.all_come("end")
+            and (training or self._loaded)
+        ):
+            training = self._started()
+            self._restore_outside_pass()
+            training.body.settle()
+            training.run.finish()
+            self._final = training.entry(None)
+
+    def _close(self) -> None:
+        """Also after an exception, when the other ranks cannot be asked."""
+        self._has_ended = True
+        if training := self._training:
+            with closing(training), suppress(Exception):
+                if not (self._final or self._loaded or training.verdict.raised):
+                    self._leave_epoch()
+                    training.host.is_cut_off = True
+                    self._final = training.entry(None)

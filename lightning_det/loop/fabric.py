@@ -1,0 +1,14 @@
+"""What Fabric's wrappers keep private. They are known by name, so that nothing here imports Lightning."""
+
+from lightning_det.objects.members import is_from
+
+_PACKAGES = ("lightning", "lightning_fabric")
+INNER_LOADER, PASSES_BEGUN = "_dataloader", "_num_iter_calls"
+
+
+def is_fabric_module(value: object) -> bool:
+    return is_from(_PACKAGES, "_FabricModule", value)
+
+
+def is_fabric_loader(value: object) -> bool:
+    return is_from(_PACKAGES, "_FabricDataLoader", value)

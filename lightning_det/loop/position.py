@@ -1,0 +1,125 @@
+"""Where a hand-written loop stands.
+
+The script's code before an epoch's first pass is the phase EPOCH_START, the inner loop's body is STEP, and its code
+after a pass is EPOCH_END. A resume begins either inside a pass or before an epoch.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from lightning_det.core.phases import Phase, Phases
+from lightning_det.core.snapshots import Snapshot
+from lightning_det.ledger.record import When
+
+
+@dataclass
+class Counts:
+    step: int = 0
+    epoch: int = 0
+    all_passes: int = 0
+    loose_passes: int = 0  # those outside `epochs`, which are numbered as epochs of their own
+    passes_in_epoch: int = 0
+    batches_in_pass: int = 0
+    is_in_epoch: bool = False
+    is_in_pass: bool = False
+
+
+class Position:
+    """The core's `Loop`, and a component."""
+
+    def __init__(self) -> None:
+        self.phases, self.counts = Phases(), Counts()
+        self.stopped_at: Counts | None = None  # inside the pass, where the script has left both loops with `break`
+
+    @property
+    def step(self) -> int:
+        return self.counts.step
+
+    @property
+    def epoch(self) -> int:
+        return self.counts.epoch
+
+    @property
+    def epoch_of_pass(self) -> int:
+        counts = self.counts
+        return counts.epoch if counts.is_in_epoch or not counts.is_in_pass else counts.loose_passes - 1
+
+    @property
+    def batch_begun(self) -> bool:
+        return self.phases.current is Phase.STEP
+
+    @property
+    def batches(self) -> int:
+        return self.counts.step + self.batch_begun
+
+    def when(self, batch: int, moment: int) -> When:
+        counts = self.counts
+        return When(batch, moment, counts.step, self.epoch_of_pass, counts.batches_in_pass + self.batch_begun - 1)
+
+    def place(self) -> list[int]:
+        counts = self.counts
+        return [counts.all_passes, 0, counts.batches_in_pass] if counts.is_in_pass else [counts.all_passes, 1]
+
+    def begin_epoch(self) -> None:
+        self.counts, self.stopped_at = replace(self.counts, is_in_epoch=True, passes_in_epoch=0), None
+        self.phases.enter(Phase.EPOCH_START)
+
+    def begin_pass(self) -> None:
+        counts, self.stopped_at = self.counts, None
+        self.counts = replace(
+            counts,
+            all_passes=counts.all_passes + 1,
+            loose_passes=counts.loose_passes + (not counts.is_in_epoch),
+            passes_in_epoch=counts.passes_in_epoch + counts.is_in_epoch,
+            batches_in_pass=0,
+            is_in_pass=True,
+        )
+        self.phases.enter(Phase.BETWEEN_BATCHES)
+
+    def skip_pass(self) -> None:
+        self.counts.passes_in_epoch += self.counts.is_in_epoch
+
+    def end_step(self, *, is_counted: bool = True) -> None:
+        self.counts.step += is_counted
+        self.counts.batches_in_pass += is_counted
+        self.phases.enter(Phase.BETWEEN_BATCHES)
+
+    def end_pass(self) -> None:
+        self.counts = replace(self.counts, batches_in_pass=0, is_in_pass=False)
+        self.phases.enter(Phase.EPOCH_END if self.counts.is_in_epoch else Phase.BETWEEN_EPOCHS)
+
+    def end_epoch(self, *, is_counted: bool = True) -> None:
+        self.counts = _outside_epoch(self.counts, is_counted)
+        self.phases.enter(Phase.BETWEEN_EPOCHS)
+
+    def to_resume_at(self) -> Counts:
+        """A save in the body counts its batch as done, and one after the inner loop its epoch."""
+        counts, phase = self.counts, self.phases.current
+        if phase is Phase.STEP:
+            return replace(counts, step=counts.step + 1, batches_in_pass=counts.batches_in_pass + 1)
+        return self.stopped_at or (_outside_epoch(counts, True) if phase is Phase.EPOCH_END else counts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.to_resume_at())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts = Counts(**state)
+        if self.counts.is_in_pass:
+            self.phases.enter(Phase.BETWEEN_BATCHES)
+        else:
+            self.end_epoch(is_counted=False)
+
+    def go_to(self, position: dict[str, Any]) -> bool:
+        """Only as far as the epoch's start, since the script's code before the pass has yet to run."""
+        self.counts = replace(_outside_epoch(Counts(**position), False), batches_in_pass=0, is_in_pass=False)
+        return True
+
+    def rescale(self, saved: Snapshot, ratio: float) -> Snapshot:
+        done = round(saved["position"]["batches_in_pass"] * ratio)
+        inside = {"position": {"pulled": done, "cursors": []}, "wrapper": None}
+        data = {number: own | inside if "pulled" in own["position"] else own for number, own in saved["data"].items()}
+        return saved | {"position": saved["position"] | {"batches_in_pass": done}, "data": data}
+
+
+def _outside_epoch(counts: Counts, is_counted: bool) -> Counts:
+    return replace(counts, epoch=counts.epoch + is_counted, passes_in_epoch=0, is_in_epoch=False)

@@ -1,0 +1,71 @@
+"""What the script does to a loader before a pass. A resume runs that code again before it is given the loader."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_det.loop.wrapped_loaders import samplers_of
+from lightning_det.objects.baseline import Baseline, holders_in, tables_of
+from lightning_det.objects.generators import digest, preserved
+from lightning_det.objects.living import living
+from lightning_det.objects.members import is_users_class, per_class
+from lightning_det.objects.search import find_generators
+
+_MOST_WATCHED = 32
+_CONTAINERS = (dict, list, tuple, set, frozenset, torch.Tensor)
+
+Changed = dict[str, list[Any]]
+NOTHING: Changed = {"places": [], "generators": []}
+
+
+class Prelude:
+    """Watches one loader from an epoch's start on."""
+
+    def __init__(self, loader: Any, model: Any) -> None:
+        self.loader, self._roots = loader, {"loader": loader}
+        self._baseline = Baseline(tables_of(holders_in(self._roots, [model])))
+        self.generators = find_generators(self._roots)
+        self._digests = {name: digest(item) for name, item in self.generators.items()}
+
+    def changed(self) -> Changed:
+        generators = find_generators(self._roots).items()
+        reseeded = [name for name, item in generators if digest(item) != self._digests.get(name)]
+        return {"places": self._baseline.changed(), "generators": reseeded}
+
+
+@contextmanager
+def keeping(loader: Any, model: Any, *changes: Changed) -> Iterator[list[Any]]:
+    """What the script has just set outlasts the restoring of the loader. Yields the generators among that."""
+    roots = {"loader": loader}
+    places = {place for changed in changes for place in changed["places"]}
+    names = {name for changed in changes for name in changed["generators"]}
+    before = Baseline(tables_of(holders_in(roots, [model])) if places else {}, undoable=True)
+    reseeded = [item for name, item in find_generators(roots).items() if name in names]
+    with preserved(reseeded):
+        yield reseeded
+    before.undo(place for place in places if place[0] in before.tables)
+
+
+class EarlierLoaders:
+    """All that could be a loader as a resumed epoch begins. One that is built later inherits no position."""
+
+    def __init__(self, model: Any) -> None:
+        iterables = living(lambda kind: hasattr(kind, "__iter__") and not issubclass(kind, _CONTAINERS))
+        self._known = {(id(item), type(item)) for item in iterables}
+        loaders = [item for item in iterables if _may_be_loader(type(item))]
+        loaders.sort(key=lambda item: DataLoader not in type(item).__mro__)
+        self.preludes = {id(item): Prelude(item, model) for item in loaders[:_MOST_WATCHED]}
+
+    def has_part_of(self, loader: Any) -> bool:
+        parts = [loader, *samplers_of(loader)]
+        if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
+            parts.append(loader.dataset)
+        return any((id(part), type(part)) in self._known for part in parts)
+
+
+@per_class
+def _may_be_loader(kind: type) -> bool:
+    return DataLoader in kind.__mro__ or IterableDataset in kind.__mro__ or is_users_class(kind)

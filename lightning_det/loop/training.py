@@ -1,0 +1,160 @@
+"""Builds a core `Run` for a hand-written loop, and lists the state that its checkpoint holds."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from lightning_det.core.entry import Entry
+from lightning_det.core.messages import Messages
+from lightning_det.core.options import Options
+from lightning_det.core.phases import Point
+from lightning_det.core.run import Run
+from lightning_det.core.seeding import Seeding
+from lightning_det.core.verdict import Verdict
+from lightning_det.ledger.ignored import Ignored
+from lightning_det.ledger.report import Report
+from lightning_det.ledger.store import DEFAULT_FOLDER, Store
+from lightning_det.ledger.tensors import Tensors
+from lightning_det.loop.body import Body
+from lightning_det.loop.host import LoopHost
+from lightning_det.loop.loading import Loading
+from lightning_det.loop.position import Position
+from lightning_det.loop.rewinding import TrainingGenerators, TrainingModes
+from lightning_det.loop.trained import Trained
+from lightning_det.loop.wording import reworded
+from lightning_det.objects.generators import preserved
+from lightning_det.ranks.ddp import fix_order_of_sums, limit_of_hook
+from lightning_det.ranks.group import Ranks
+from lightning_det.state.aliases import Aliases
+from lightning_det.state.ddp import DDPState
+from lightning_det.state.generators import ModelGenerators
+from lightning_det.state.gradients import Gradients
+from lightning_det.state.metrics import Metrics
+from lightning_det.state.settings import Settings
+from lightning_det.state.tracked import Tracked
+from lightning_det.state.unsaved import UnsavedScalars
+
+# The script's code before a pass may read these, so a resume inside the pass gives them back ahead of the rest.
+_READ_BEFORE_PASS = ("settings", "tracked", "modes")
+
+
+class Training:
+    def __init__(self, trained: Trained, options: Options, position: Position, ranks: Ranks, report: Report) -> None:
+        model, device = trained.model, trained.device
+        self._position, self._device = position, device
+        self._closing = ExitStack()
+        self._has_begun_batches = False
+        self.messages = messages = Messages(ranks.rank == 0, reworded=reworded)
+        self.verdict = verdict = Verdict(report, options.on_divergence, messages)
+        seeding, tensors = Seeding(None, ranks, ranks.rank, device), Tensors(model, lambda: trained.optimizers)
+        generators = ModelGenerators(lambda: {"": model, "optimizers": trained.optimizers}, device, messages.warn)
+        gradients = Gradients(tensors, lambda: False)
+        self.loading = Loading(
+            model, position, seeding, ranks, Ignored(options.ignore), verdict.note_limit, messages.warn
+        )
+        self._ddp_models = trained.find_ddp_models() if ranks.size > 1 else []
+        self.host = LoopHost(options, tensors, self.loading, self._ddp_models, device, ranks.size)
+        self._settings, tracked = Settings(device), Tracked(model, options.track, device, messages.warn)
+        self._unsaved = UnsavedScalars(model, options.track, self._settings.saves)
+        self.run = run = Run(
+            options,
+            host=self.host,
+            loop=position,
+            phases=position.phases,
+            ranks=ranks,
+            seeding=seeding,
+            tensors=tensors,
+            generators=generators,
+            gradients=gradients,
+            tracked=tracked,
+            unsaved=self._unsaved,
+            data_generators=self.loading.generators,
+            store=Store(options.ledger_dir or DEFAULT_FOLDER),
+            verdict=verdict,
+            messages=messages,
+        )
+        self.generators, self._model_generators = TrainingGenerators(generators, position.phases), generators
+        self._tensors, modes = tensors, TrainingModes(tensors)
+        self.body = Body(run, position, tensors, modes, generators, messages.warn)
+        components: dict[str, Any] = {
+            "position": position,
+            "settings": self._settings,
+            "tracked": tracked,
+            "unsaved": self._unsaved,
+            "aliases": Aliases(tensors),
+            "modes": modes,
+            "gradients": gradients,
+            "metrics": Metrics(lambda: {"": model}),
+            **{f"ddp {number}": _state_of(each, gradients) for number, each in enumerate(self._ddp_models)},
+            "generators": self.generators,
+            "data": self.loading,
+        }
+        for name, component in components.items():
+            run.components.add(name, component)
+        gradients.watch_optimizers()
+        for close in (gradients.close, self.body.close, run.close, self.loading.close):
+            self._closing.callback(close)
+        generators.leave_to_streams(self.loading.generators_of_streams)
+        self._settings.follow({"": model})
+        self._settings.watch()
+        run.check_dropout(model)
+        run.note_model()
+
+    def go_before_pass(self) -> None:
+        """For a resume inside a pass, before the script's code that leads to it."""
+        assert self.run.resuming.loaded
+        saved = self.run.resuming.loaded.snapshot
+        self.run.components.restore({name: saved[name] for name in _READ_BEFORE_PASS})
+
+    def restore(self) -> None:
+        for parameter in self._tensors.parameters()[1]:
+            parameter.grad = None  # the script may have run a step to warm up, or to load the optimizer
+        for optimizer in self._tensors.optimizers() if self._position.step else ():
+            optimizer._opt_called = True  # or a scheduler whose turn comes first would warn of the order
+        self.run.resuming.restore()
+        self.run.steps.recorded.note_resume()
+
+    def begin_pass(self, *, is_resumed: bool) -> None:
+        self._settings.stop_watching()
+        self.body.begin_pass()
+        if not is_resumed:
+            self._model_generators.watch()
+        if not self._has_begun_batches:
+            self._has_begun_batches = True
+            for model in self._ddp_models:
+                if summation := fix_order_of_sums(model, self._device):
+                    self._closing.callback(summation.close)
+                if limit := limit_of_hook(model):
+                    self.verdict.note_limit(*limit)
+
+    def end_pass(self) -> None:
+        self.loading.end_pass()
+        self._settings.watch()
+        if self._position.counts.is_in_epoch:
+            self.generators.end_pass()
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Its loaders may share generators with training's."""
+        with self.generators.set_aside(), preserved(self.loading.generators().values()), self.run.validating():
+            yield
+
+    def entry(self, flaw: str | None) -> Entry:
+        """Saving draws nothing from the run's generators."""
+        with preserved(self._model_generators.globals.values()), torch.inference_mode(False):
+            return self.run.saving.entry(Point(self._position.phases.current, flaw=flaw), whole_on_each_rank=True)
+
+    def warn_of_unsaved(self) -> None:
+        if text := self._unsaved.warning({}):
+            self.messages.warn(text)
+
+    def close(self) -> None:
+        self._closing.close()
+
+
+def _state_of(model: Any, gradients: Gradients) -> DDPState:
+    state = DDPState(lambda: model, gradients)
+    state.note_model()
+    return state

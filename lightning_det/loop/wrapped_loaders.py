@@ -1,0 +1,182 @@
+"""Fabric, Accelerate and tqdm wrap a loader. Their own code still runs, on the inner loader's resumable batches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_det.loop import fabric
+from lightning_det.objects.members import attributes_of, is_from
+from lightning_det.objects.plain import NotPlainError, pack, unpack
+from lightning_det.ranks.group import Ranks
+
+Start = Callable[[], Iterator[Any]]
+
+_SAMPLER_ATTRIBUTES = ("sampler", "batch_sampler")
+
+
+class Unwrapped:
+    """A loader as it is, and the base of the others. The methods stand in the order of their calls."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def prepare(self, ranks: Ranks) -> None:
+        """Called before the loader's generators get their keys."""
+
+    def repeat_set_epoch(self, epoch: int) -> None:
+        """A resume between passes goes back to the end of the last one."""
+
+    def batches(self, start: Start, epoch: int, own_passes: int) -> Iterator[Any]:
+        """`start` begins the inner pass. `own_passes` runs ahead of `epoch` where an epoch reads this loader twice."""
+        for sampler in samplers_of(self.loader):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(epoch)
+        return start()
+
+    def pulled_for(self, batches: int) -> int:
+        """How many of the inner loader's batches went into that many of its own, at most."""
+        return batches
+
+    def state_dict(self, batches: int) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        """Called before `batches`, for a resume inside the pass."""
+
+
+class _Fabric(Unwrapped):
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(vars(wrapper)[fabric.INNER_LOADER])
+        self._wrapper = wrapper
+
+    def batches(self, start: Start, epoch: int, own_passes: int) -> Iterator[Any]:
+        vars(self._wrapper)[fabric.PASSES_BEGUN] = own_passes
+        return _around(self._wrapper, fabric.INNER_LOADER, start)
+
+
+class _Accelerate(Unwrapped):
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper.base_dataloader)
+        self._wrapper = wrapper
+
+    def prepare(self, ranks: Ranks) -> None:
+        """The wrapper does the same as a pass begins, which would look like a new seed."""
+        own = vars(self._wrapper)
+        if (generator := own.get("synchronized_generator")) and "generator" in (own["rng_types"] or ()):
+            generator.set_state(ranks.broadcast(generator.get_state()))
+
+    def repeat_set_epoch(self, epoch: int) -> None:
+        self._wrapper.set_epoch(epoch)
+
+    def batches(self, start: Start, epoch: int, own_passes: int) -> Iterator[Any]:
+        self._wrapper.iteration = max(self._wrapper.iteration, own_passes)
+        return _around(self._wrapper, "base_dataloader", start)
+
+
+class _Dispatcher(_Accelerate):
+    """Rank 0 reads for all. It fills a short last batch from the pass's first, which a resume does not read again."""
+
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper)
+        self._filling: Any = None
+        self._given, self._was_over = 0, False
+
+    def batches(self, start: Start, epoch: int, own_passes: int) -> Iterator[Any]:
+        wrapper, batches = self._wrapper, super().batches(start, epoch, own_passes)
+        if self._was_over:  # it takes a loader without batches for an error
+            wrapper.set_epoch(wrapper.iteration)
+            start()
+            return
+        slice_batch = wrapper.slice_fn
+
+        def slice_filling(*arguments: Any, **options: Any) -> Any:
+            wrapper.slice_fn = slice_batch
+            if self._filling is not None:
+                return unpack(self._filling, wrapper.state.device)
+            filling = slice_batch(*arguments, **options)
+            with suppress(NotPlainError):
+                self._filling = pack(filling)
+            return filling
+
+        wrapper.slice_fn = slice_batch if vars(wrapper)["_drop_last"] else slice_filling
+        try:
+            for batch in batches:
+                self._given += 1
+                yield batch
+        finally:
+            wrapper.slice_fn = slice_batch
+
+    def pulled_for(self, batches: int) -> int:
+        wrapper = self._wrapper
+        return batches * (1 if wrapper.split_batches or wrapper.submesh_tp else wrapper.state.num_processes)
+
+    def state_dict(self, batches: int) -> Any:
+        is_over = self._wrapper.end_of_dataloader and batches == self._given
+        return {"filling": self._filling, "batches": batches, "is_over": is_over}
+
+    def load_state_dict(self, state: Any) -> None:
+        if state:
+            self._filling, self._given, self._was_over = state["filling"], state["batches"], state["is_over"]
+
+
+def unwrapped(given: Any) -> tuple[Unwrapped, Callable[[Iterator[Any]], Iterator[Any]]]:
+    """The loader, and what shows its batches in the progress bar that it came in."""
+    if is_from(("tqdm",), "tqdm", given) and given.iterable is not None:
+        return unwrapped(given.iterable)[0], lambda batches: _around(given, "iterable", lambda: batches)
+    if is_from(("accelerate",), "DataLoaderDispatcher", given):
+        return _Dispatcher(given), iter
+    if is_from(("accelerate",), "DataLoaderShard", given):
+        return _Accelerate(given), iter
+    return (_Fabric if fabric.is_fabric_loader(given) else Unwrapped)(given), iter
+
+
+def _around(wrapper: Any, name: str, start: Start) -> Iterator[Any]:
+    """Iterates the wrapper, whose attribute of that name is a stand-in until the wrapper has asked it for batches."""
+    attributes = vars(wrapper)
+    inner = attributes[name]
+
+    def start_instead() -> Iterator[Any]:
+        attributes[name] = inner
+        return start()
+
+    attributes[name] = _StandIn(inner, start_instead)
+    try:
+        yield from wrapper
+    finally:
+        attributes[name] = inner
+
+
+class _StandIn:
+    def __init__(self, inner: Any, start: Start) -> None:
+        self.__inner, self.__start = inner, start
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__inner, name)
+
+    def __len__(self) -> int:
+        return len(self.__inner)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.__start()
+
+
+def samplers_of(holder: Any) -> list[Any]:
+    """From the outermost to the innermost. One that has `set_epoch` is left to tell those within it."""
+    found: dict[int, Any] = {}
+    for name in _SAMPLER_ATTRIBUTES:
+        if (sampler := attributes_of(holder).get(name)) is not None and sampler is not holder:
+            inner = [] if hasattr(sampler, "set_epoch") else samplers_of(sampler)
+            found |= {id(item): item for item in (sampler, *inner)}
+    return list(found.values())
+
+
+def rank_of_samplers(loader: Any) -> int | None:
+    """Which share of the data they take. Tensor-parallel peers take the same."""
+    for sampler in samplers_of(loader):
+        if isinstance(sampler, DistributedSampler):
+            return sampler.rank
+        if is_from(("accelerate",), "BatchSamplerShard", sampler):
+            return sampler.process_index
+    return None

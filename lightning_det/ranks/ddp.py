@@ -1,0 +1,61 @@
+"""Makes the sum of a DistributedDataParallel independent of the step at which the process started."""
+
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_det.ranks.summation import FixedOrderSum
+
+
+class SumHook:
+    """DDP never lets go of a hook. Once the run is over, this one sums as DDP itself does."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.summation: FixedOrderSum | None = None
+
+    def hook(self, _: Any, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        return self.summation.hook(None, bucket) if self.summation else allreduce_hook(self._group, bucket)
+
+    def close(self) -> None:
+        if summation := self.summation:
+            self.summation = None
+            summation.close()
+
+
+_installed: WeakKeyDictionary[DistributedDataParallel, SumHook] = WeakKeyDictionary()
+
+
+def fix_order_of_sums(
+    model: DistributedDataParallel, device: torch.device, timeout: timedelta | None = None
+) -> SumHook | None:
+    """Called before the first batch, since DDP takes only one hook and the user may register theirs until then."""
+    if model not in _installed:
+        if (has_hook(model) or model.gradient_as_bucket_view) and not model._has_rebuilt_buckets:
+            # Here the layout still counts, in the hook's sum or in the gradients' alignment. So it is settled at once.
+            model.reducer._push_all_rebuilt_params()
+            model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
+        if has_hook(model) or model.process_group.size() <= 2:  # a + b is b + a
+            return None
+        _installed[model] = SumHook(model.process_group)
+        model.register_comm_hook(None, _installed[model].hook)
+    _installed[model].summation = FixedOrderSum(model.process_group, device, timeout)
+    return _installed[model]
+
+
+def has_hook(model: DistributedDataParallel) -> bool:
+    return bool(model._get_ddp_logging_data().get("comm_hook"))
+
+
+def limit_of_hook(model: Any) -> tuple[str, str] | None:
+    """A cause and a way out. PyTorch's own hooks with a state count their steps, and may carry errors forward."""
+    for _, state in getattr(model, "_comm_hooks", ()):
+        if type(state).__module__.startswith("torch.distributed.algorithms"):
+            return f"no checkpoint holds the communication hook's {type(state).__name__}", "Use a hook without state."
+    return None
