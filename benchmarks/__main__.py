@@ -8,10 +8,11 @@ from functools import partial
 
 import torch
 
-from benchmarks import fingerprint, kernels, large_data, long_runs, metrics, steps, summation, zoo_steps
+from benchmarks import fingerprint, kernels, large_data, long_runs, loops, metrics, steps, summation, zoo_steps
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
+    "loop": loops.against_the_callback,
     "cpu-fingerprint": fingerprint.on_host,
     "cpu-metrics": partial(metrics.measure, "cpu"),
     "large-data": large_data.large_data,

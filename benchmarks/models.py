@@ -25,6 +25,12 @@ def gpt2(rows: int = 16, length: int = 1024) -> Job:
     return Learner(net, lambda net, ids: net(ids, labels=ids).loss), (torch.randint(50257, (rows, length)),)
 
 
+def many_layers() -> Job:
+    """Little arithmetic for each tensor, so that any cost by tensor shows."""
+    net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(100)))
+    return Learner(net, lambda net, rows: net(rows).square().mean()), (torch.randn(8, 16),)
+
+
 def one_layer() -> Job:
     learner = Learner(nn.Linear(32, 2), lambda net, rows: net(rows).square().mean(), torch.optim.SGD)
     return learner, (torch.randn(8, 32),)

@@ -71,6 +71,14 @@ class _Flags:
         torch.backends.cudnn.benchmark = self.benchmark
 
 
+def refuse_xla(device: torch.device) -> None:
+    if device.type == "xla":
+        raise RuntimeError(
+            "lightning_det does not support XLA devices such as TPUs: it cannot save their generators, and each "
+            "fingerprint would force a compilation. Train on a CPU or a GPU, or take lightning_det out of this run."
+        )
+
+
 def horovod_is_running() -> bool:
     horovod = sys.modules.get("horovod.torch")
     return hasattr(horovod, "is_initialized") and horovod.is_initialized()  # type: ignore[union-attr]

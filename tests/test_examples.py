@@ -1,4 +1,4 @@
-"""The examples, run as a user would run them. Horovod's is in `tests/strategies/test_horovod.py`."""
+"""The examples, run as a user would run them. The others are in the tests of Horovod, packaging and `replay`."""
 
 import re
 import sys
@@ -8,7 +8,8 @@ import pytest
 from tests.support.processes import REPOSITORY, python
 from tests.support.scripts import assert_survives_a_kill
 
-DIGITS = REPOSITORY / "examples" / "digits"
+EXAMPLES = REPOSITORY / "examples"
+DIGITS = EXAMPLES / "digits"
 
 
 def test_the_demo_prints_what_the_readme_shows(tmp_path):
@@ -22,8 +23,9 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        [DIGITS / "train_cli.py", "fit", "--config", DIGITS / "config.yaml"],
-        [REPOSITORY / "examples" / "distilgpt2" / "finetune.py"],
+        [EXAMPLES / "distilgpt2" / "finetune.py"],
+        [EXAMPLES / "loops" / "plain.py"],
+        [EXAMPLES / "loops" / "with_fabric.py"],
     ],
     ids=lambda command: command[0].stem,
 )

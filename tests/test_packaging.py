@@ -34,14 +34,22 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_installs_and_resumes(tmp_path, source, package):
-    site = tmp_path / "site"
-    python("-m", "pip", "install", "--no-deps", "--target", site, package(source))
+def installed(package, folder, source):
+    """The variables under which it is imported."""
+    python("-m", "pip", "install", "--no-deps", "--target", site := folder / "site", package)
     shutil.rmtree(source)
     outside = {"PYTHONPATH": str(site)}
-    assert str(site) in python("-c", "import lightning_det; print(lightning_det.__file__)", cwd=tmp_path, **outside)
+    assert str(site) in python("-c", "import lightning_det; print(lightning_det.__file__)", cwd=folder, **outside)
+    return outside
 
+
+def test_installs_from_a_repository(tmp_path, source):
+    outside = installed(git_url(source), tmp_path, source)
+    assert "replay" in finish(start(tmp_path / "site" / "bin" / "lightning-det", "--help", cwd=tmp_path, **outside))
+
+
+def test_a_wheel_installs_and_resumes(tmp_path, source):
+    site, outside = tmp_path / "site", installed(wheel(source), tmp_path, source)
     script = (DIGITS / "train_cli.py", "fit", "--config", DIGITS / "config.yaml")
     assert_survives_a_kill(tmp_path, sys.executable, *script, **outside)
     shown = finish(start(site / "bin" / "lightning-det", "show", "killed/runs/cli/last.ckpt", cwd=tmp_path, **outside))

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 DEFAULT_STEPS = 20
-ONLY_TRAINERS = "check and replay work only on scripts that call Trainer.fit, and not on a hand-written loop."
+ONLY_TRAINERS = (
+    "check and replay work only on scripts that call Trainer.fit, and not on a hand-written loop. "
+    "To compare two runs of such a loop, give their ledgers to lightning-det diff."
+)
 
 
 @dataclass(frozen=True)

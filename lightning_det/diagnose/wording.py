@@ -134,7 +134,9 @@ def _print_setting(screen: Screen, run: dict[str, Any]) -> None:
     screen.field("Seed", "not recorded" if run["seed"] is None else run["seed"])
     screen.field("Ranks", run["ranks"])
     screen.field("Generators", ", ".join(run["generators"]))
-    screen.fields("Environment", (f"{name}: {value}" for name, value in run["environment"].items()))
+    screen.fields(
+        "Environment", (f"{name}: {value}" for name, value in run["environment"].items() if value is not None)
+    )
 
 
 def _print_branches(screen: Screen, run: dict[str, Any]) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_det.imports import when_imported
 from lightning_det.kernels.arithmetic import arithmetic_in_force
-from lightning_det.kernels.imports import when_imported
 
 
 def avoid_slow_paths(undo: ExitStack) -> None:

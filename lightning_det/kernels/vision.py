@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
+from lightning_det.imports import when_imported
 from lightning_det.kernels import regions
 from lightning_det.kernels.arithmetic import arithmetic_in_force
 from lightning_det.kernels.deformable import deform_conv2d_backward
 from lightning_det.kernels.host import on_host
-from lightning_det.kernels.imports import when_imported
 from lightning_det.kernels.launching import version_2_runs_on
 from lightning_det.kernels.registry import kernel
 

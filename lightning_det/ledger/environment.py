@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from lightning_det.kernels import arithmetic_in_force
 from lightning_det.mode import CUBLAS
@@ -14,6 +15,11 @@ from lightning_det.mode import CUBLAS
 # The version of this package's own arithmetic: its kernels, and the order in which gradients are summed.
 ARITHMETIC = "lightning_det arithmetic"
 _LIBRARIES = ("albumentations", "horovod", "timm", "torch_geometric", "torchmetrics", "torchvision", "transformers")
+_NCCL_VARIABLES = tuple(
+    f"NCCL_{name}" for name in ("ALGO", "PROTO", "MIN_NCHANNELS", "MAX_NCHANNELS", "NVLS_ENABLE", "COLLNET_ENABLE")
+)
+_ORDER, _FIXED = "order of sums", "fixed"
+_OF_BACKEND = ("backend", "NCCL", "nodes", "ranks on the node", *_NCCL_VARIABLES)
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -42,10 +48,22 @@ def describe(device: torch.device) -> dict[str, Any]:
     return described | {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded}
 
 
+def describe_backend(nodes: int | None, ranks_on_node: int | None, *, has_fixed_order: bool) -> dict[str, Any]:
+    """What the order of a backend's sums depends on."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return {}
+    backend = str(dist.get_backend())
+    has_nccl = dist.is_nccl_available() and backend != "gloo"
+    nccl = ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None
+    values = (backend, nccl, nodes, ranks_on_node, *map(os.environ.get, _NCCL_VARIABLES))
+    return dict(zip(_OF_BACKEND, values, strict=True)) | {_ORDER: _FIXED if has_fixed_order else "the backend's"}
+
+
 def changes(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """An item that only one side has, such as a library that was not imported yet, is no change."""
+    without_effect = (_ORDER, *_OF_BACKEND * (recorded.get(_ORDER) == current.get(_ORDER) == _FIXED))
     return [
         f"{name} was {value} and is {current[name]}"
         for name, value in recorded.items()
-        if current.get(name, value) != value
+        if current.get(name, value) != value and name not in without_effect
     ]

@@ -50,7 +50,7 @@ def _read_part(
 ) -> Part:
     path = store.path(segment, rank, name)
     try:
-        data = _read(store, path, limit)
+        data = store.read(path, limit)
         if len(data) > _LARGEST_PART:
             raise DamagedError(f"it is over the limit of {_LARGEST_PART} bytes")
         part = decoded(data)
@@ -65,16 +65,11 @@ def _read_part(
     return part
 
 
-def _read(store: Store, path: str, limit: int) -> bytes:
-    with store.fs.open(path, "rb") as file:
-        return file.read(min(limit, file.size))
-
-
 def divergence_mark(store: Store, segment: Segment, rank: int) -> str | None:
     """None where the segment did not diverge."""
     path = store.path(segment, rank, DIVERGED_FILE)
     try:
-        return _read(store, path, _LARGEST_MARK).decode(errors="replace")
+        return store.read(path, _LARGEST_MARK).decode(errors="replace")
     except FileNotFoundError:
         return None
     except Exception as error:

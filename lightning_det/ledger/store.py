@@ -1,6 +1,7 @@
 """Where ledgers lie: `<ledger_dir>/<run>/<segment>/rank<N>/<first batch>-<serial>.ledger`."""
 
 import os
+import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+
+from lightning_det.ledger import servers
 
 DEFAULT_FOLDER = "lightning_det"
 DIVERGED_FILE = "diverged"
@@ -53,12 +56,15 @@ class Store:
             self._fs, root, self._unreachable = None, os.fspath(location), error
         self.root: str = root.rstrip("/")
         self.is_local = isinstance(self._fs, LocalFileSystem)
+        self._server = servers.Server(self._fs) if servers.is_server(self._fs) else None
+        # A server's paths lack its address.
+        self._address = os.fspath(location).rstrip("/").removesuffix(self.root) if self._server else ""
 
     @property
     def fs(self) -> Any:
         if self._unreachable:
             raise self._unreachable
-        return self._fs
+        return self._server.fs if self._server else self._fs
 
     def holding(self, segment: Segment, checkpoint: Any) -> "Store":
         """Some launchers give each job a new root folder. The default ledger then lies above the checkpoint."""
@@ -71,8 +77,22 @@ class Store:
     def path(self, segment: Segment, rank: int, file: str) -> str:
         return f"{self.root}/{segment.run}/{segment.name}/rank{rank}/{file}"
 
-    def shown(self, path: str) -> str:
+    def url(self, path: str) -> str:
+        if self._server:
+            return self._address + path
         return path if self.is_local or self._unreachable else self.fs.unstrip_protocol(path)
+
+    def shown(self, path: str) -> str:
+        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", self.url(path))  # without a password
+
+    def read(self, path: str, limit: int) -> bytes:
+        if self._server:
+            return self._server.read(path, limit)
+        with self.fs.open(path, "rb") as file:
+            return file.read(min(limit, file.size))
+
+    def replace(self, path: str, data: bytes) -> None:
+        (self._server.replace if self._server else self.fs.pipe_file)(path, data)
 
     def names_in(self, *folder: str) -> list[str]:
         path = "/".join((self.root, *folder))

@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lightning_det.ledger.codec import Encoder
@@ -11,12 +13,15 @@ from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
 
 _PART_BYTES = 2**20
 _UPLOAD_SECONDS = 30
+_LEVELS = 5  # the rank's folder, the segment, the run, the ledger, and the folder that holds that
 
 
 class _LocalFile:
     """Unbuffered, so that a kill loses nothing and a forked worker has nothing to flush."""
 
     def __init__(self, store: Store, path: str) -> None:
+        # Another rank may have made the folders a moment ago, so a first file syncs all that lead to it.
+        self._folders = list(Path(path).parents)[: 1 if os.path.isdir(os.path.dirname(path)) else _LEVELS]
         os.makedirs(os.path.dirname(path), exist_ok=True)
         self._file = open(path, "xb", buffering=0)  # noqa: SIM115
 
@@ -26,6 +31,13 @@ class _LocalFile:
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
+        while self._folders:
+            with suppress(OSError):  # Windows and some network file systems cannot
+                descriptor = os.open(self._folders.pop(), os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
 
     def close(self) -> None:
         self._file.close()
@@ -47,7 +59,7 @@ class _RemoteFile:
 
     def sync(self) -> None:
         if self._uploaded < len(self._data):
-            self._store.fs.pipe_file(self._path, bytes(self._data))
+            self._store.replace(self._path, bytes(self._data))
             self._uploaded, self._upload_time = len(self._data), time.monotonic()
 
     close = sync
@@ -81,6 +93,7 @@ class Writer:
         self._file.sync()
         if ended:  # only now, so that a part never points at one that a kill kept from existing
             ended.append(self._encoder.end(name))
+            ended.sync()
             ended.close()
 
     def append(self, record: Record) -> None:
@@ -94,7 +107,7 @@ class Writer:
     def mark_diverged(self, void_from: int | None) -> None:
         """The records from that batch on are no evidence for the checkpoints that have been saved so far."""
         self._mark += "" if void_from is None else f"{max(void_from, 0)} {self._name}\n"
-        self._guarded(lambda: self._store.fs.pipe_file(self._path(DIVERGED_FILE), self._mark.encode()))
+        self._guarded(self._store.replace, self._path(DIVERGED_FILE), self._mark.encode())
 
     def close(self) -> None:
         if self._file:

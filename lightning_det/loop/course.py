@@ -15,7 +15,7 @@ from lightning_det.loop.position import Counts, Position
 from lightning_det.loop.stored import CHECKPOINT
 from lightning_det.loop.trained import Trained
 from lightning_det.loop.training import Training
-from lightning_det.mode import horovod_is_running
+from lightning_det.mode import horovod_is_running, refuse_xla
 from lightning_det.objects.generators import global_generators, preserved
 from lightning_det.objects.search import find_generators
 from lightning_det.ranks.attendance import Attendance
@@ -52,6 +52,7 @@ class Course:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        refuse_xla(self._trained.device)
         if horovod_is_running():
             raise RuntimeError("DeterministicLoop does not support Horovod. Use torch.distributed, or a Trainer.")
         is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -77,10 +78,8 @@ class Course:
         if self._training:
             return self._training
         entry = self._loaded
-        if (
-            len(set(self._ranks.exchange(entry and (entry["writer"], entry["ledger"] and entry["ledger"]["segment"]))))
-            > 1
-        ):
+        origin = entry and (entry["writer"], entry["ledger"] and entry["ledger"]["segment"])
+        if len(set(self._ranks.exchange(origin))) > 1:
             raise RuntimeError(
                 "The ranks have not loaded the same state. Call loop.load_state_dict() on all ranks, with the same "
                 "checkpoint. It holds every rank's part."
@@ -290,11 +289,8 @@ class Course:
     def _end(self) -> None:
         self._leave_epoch()
         training = self._training
-        if (
-            not (training and training.verdict.raised)
-            and self._attendance.all_come("end")
-            and (training or self._loaded)
-        ):
+        has_diverged = training and training.verdict.raised
+        if not has_diverged and self._attendance.all_come("end") and (training or self._loaded):
             training = self._started()
             self._restore_outside_pass()
             training.body.settle()

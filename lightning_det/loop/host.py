@@ -1,5 +1,6 @@
 """Answers the core's questions about a hand-written loop, whose checkpoint it never sees."""
 
+import os
 from typing import Any
 
 import torch
@@ -37,7 +38,11 @@ class LoopHost:
 
     def environment(self) -> dict[str, Any]:
         own = {"world size": self._world_size} | self._options.that_change_bits | self._loading.workers_of_streams()
-        return environment.describe(self._device) | own
+        # torchrun sets these. The script's own collectives are the backend's.
+        layout = (
+            int(os.environ[name]) if name in os.environ else None for name in ("GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        )
+        return environment.describe(self._device) | environment.describe_backend(*layout, has_fixed_order=False) | own
 
     def confirm_data(self, *, thorough: bool) -> Confirmation:
         return self._loading.confirm(thorough=thorough)

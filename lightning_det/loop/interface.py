@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ from lightning_det.loop.trained import Trained
 from lightning_det.mode import deterministic_mode
 
 T = TypeVar("T")
-Several = T | Sequence[T] | Mapping[str, T]
+Several: TypeAlias = T | Sequence[T] | Mapping[str, T]
 
 
 class DeterministicLoop:

@@ -77,7 +77,7 @@ class Loading:
         if any("ended" in stored["position"] for stored in resumed.values()):
             self._earlier = EarlierLoaders(self._model)
         for source in self._sources.values():
-            source.prelude = source.wrapped and Prelude(source.wrapped.loader, self._model)
+            source.prelude = Prelude(source.wrapped.loader, self._model) if source.wrapped else None
 
     def number_of(self, given: Any) -> int:
         """Called once for each pass, skipped or not."""

@@ -42,9 +42,8 @@ def _by_name(given: Any, kind: type, argument: str) -> dict[str, Any]:
     named = (
         given if isinstance(given, Mapping) else dict(enumerate(given if isinstance(given, list | tuple) else [given]))
     )
-    if wrong := [type(item).__name__ for item in named.values() if not isinstance(item, kind)] or ["nothing"] * (
-        not named
-    ):
+    wrong = [type(item).__name__ for item in named.values() if not isinstance(item, kind)] if named else ["nothing"]
+    if wrong:
         raise TypeError(
             f"{argument} must be a torch {kind.__name__}, or a list or dict of them, and got {wrong[0]}. "
             "Write DeterministicLoop(model, optimizer) or DeterministicLoop([first, second], [optimizer, other])."

@@ -29,9 +29,11 @@ from lightning_det.ranks.ddp import fix_order_of_sums, limit_of_hook
 from lightning_det.ranks.group import Ranks
 from lightning_det.state.aliases import Aliases
 from lightning_det.state.ddp import DDPState
+from lightning_det.state.dtensor import DTensorSeeding
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.gradients import Gradients
 from lightning_det.state.metrics import Metrics
+from lightning_det.state.optimizer_keys import OptimizerKeys
 from lightning_det.state.settings import Settings
 from lightning_det.state.tracked import Tracked
 from lightning_det.state.unsaved import UnsavedScalars
@@ -84,10 +86,12 @@ class Training:
             "tracked": tracked,
             "unsaved": self._unsaved,
             "aliases": Aliases(tensors),
+            "optimizer_keys": OptimizerKeys(tensors),
             "modes": modes,
             "gradients": gradients,
             "metrics": Metrics(lambda: {"": model}),
             **{f"ddp {number}": _state_of(each, gradients) for number, each in enumerate(self._ddp_models)},
+            "dtensor": DTensorSeeding(device),
             "generators": self.generators,
             "data": self.loading,
         }

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 import torch.distributed as dist
 
@@ -63,7 +64,8 @@ class Attendance:
         """Each looks only at the next rank. If any is absent, so is the next of one that is present."""
         store, neighbour = self._store, f"rank {(self._ranks.rank + 1) % self._ranks.size}"
         started = heard_at = time.monotonic()
-        post, is_absent = None, False
+        post: dict[str, Any] = {}
+        is_absent = False
         while store.add(key, 0) < self._ranks.size and not store.check([f"{key} outcome"]):
             if is_absent:  # only now, since a rank also goes on when all have come
                 return "some"

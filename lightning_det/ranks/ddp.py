@@ -53,6 +53,10 @@ def has_hook(model: DistributedDataParallel) -> bool:
     return bool(model._get_ddp_logging_data().get("comm_hook"))
 
 
+def has_users_hook(model: DistributedDataParallel) -> bool:
+    return model not in _installed and has_hook(model)
+
+
 def limit_of_hook(model: Any) -> tuple[str, str] | None:
     """A cause and a way out. PyTorch's own hooks with a state count their steps, and may carry errors forward."""
     for _, state in getattr(model, "_comm_hooks", ()):

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -10,15 +10,10 @@ from lightning_det.core.entry import entry_in, rank_in
 from lightning_det.ranks.orphans import ending_with_launcher, note_launcher
 from lightning_det.trainer.internals.launching import UnevenNodes
 
-if TYPE_CHECKING:
-    from pytorch_lightning.strategies import DDPStrategy
-else:
-    DDPStrategy = object
-
 _THREADS = "OMP_NUM_THREADS"
 
 
-class FixedRanks(UnevenNodes, DDPStrategy):
+class FixedRanks(UnevenNodes):
     def __init__(self, *args: Any, ranks: int | None = None, **kwargs: Any) -> None:
         if ranks is not None and (type(ranks) is not int or ranks < 1):
             raise ValueError(f"ranks must be an integer of 1 or more, or None, not {ranks!r}.")

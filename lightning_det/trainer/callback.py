@@ -10,7 +10,7 @@ import torch
 from lightning_det.core.options import Options, Policy, naming_valid_arguments
 from lightning_det.kernels import explain_refusal
 from lightning_det.ledger.report import Report
-from lightning_det.mode import Mode
+from lightning_det.mode import Mode, refuse_xla
 from lightning_det.trainer.fit import Fit, messages_for
 from lightning_det.trainer.internals.arguments import flag_arguments, note_flag_arguments
 from lightning_det.trainer.internals.loops import follow_loops
@@ -104,6 +104,7 @@ class Deterministic(Callback):
         self._assert_mode(trainer)
         reports, self._strategys_reports = [self._shared_report, *self._strategys_reports], []
         if stage == "fit":
+            refuse_xla(trainer.strategy.root_device)
             warn_if_untested(trainer, messages_for(trainer))
             self._fit = Fit(trainer, self, self._options, reports)
             follow_loops(self._fit)
@@ -125,7 +126,7 @@ class Deterministic(Callback):
         """Only Fabric calls this."""
         warnings.warn(
             "lightning_det: Deterministic() does nothing as a callback of Fabric: it saves no state and verifies no "
-            "resume there. Pass it to a Trainer, or use deterministic_mode() for the flags and kernels alone.",
+            "resume there. Pass it to a Trainer, or write the loop with DeterministicLoop.",
             stacklevel=2,
         )
 

@@ -41,11 +41,11 @@ class DeepSpeedState:
     def _window(self) -> dict[str, Any] | None:
         """None where this set-up or version of DeepSpeed keeps it elsewhere."""
         engine = self._strategy.model
-        names, held = _WINDOWS.get(engine.zero_optimization_stage(), ()), vars(engine.optimizer)
-        is_known = (
-            names and held.keys() >= set(names) and not (held.get("cpu_offload") or held.get("offload_optimizer"))
-        )
-        return {name: held[name] for name in names} if is_known and held[names[-1]] else None
+        names, optimizer = _WINDOWS.get(engine.zero_optimization_stage(), ()), engine.optimizer
+        is_offloaded = any(getattr(optimizer, name, False) for name in ("cpu_offload", "offload_optimizer"))
+        if not names or is_offloaded or not all(hasattr(optimizer, name) for name in names):
+            return None
+        return {name: getattr(optimizer, name) for name in names} if getattr(optimizer, names[-1]) else None
 
     @property
     def flaw(self) -> str | None:

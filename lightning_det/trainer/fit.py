@@ -17,12 +17,12 @@ from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import DEFAULT_FOLDER, Store
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.generators import preserved
+from lightning_det.ranks.ddp import limit_of_hook
 from lightning_det.ranks.reductions import sums_in_fixed_order
 from lightning_det.state.aliases import Aliases
 from lightning_det.state.attributes import Attributes
-from lightning_det.state.dtensor import DTensorSeeding
-from lightning_det.ranks.ddp import limit_of_hook
 from lightning_det.state.ddp import DDPState
+from lightning_det.state.dtensor import DTensorSeeding
 from lightning_det.state.extra_tensors import undo_optimizer_casts
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.state.gradients import Gradients

@@ -13,7 +13,7 @@ from lightning_det.ledger import environment
 from lightning_det.ledger.tensors import Tensors, local_optimizer
 from lightning_det.objects.search import attributes_of
 from lightning_det.trainer.deepspeed import DeepSpeedState
-from lightning_det.trainer.internals.ddp import averages_models
+from lightning_det.trainer.internals.ddp import averages_models, has_fixed_order
 from lightning_det.trainer.internals.loading import Loading
 from lightning_det.trainer.internals.signals import Preemption
 from lightning_det.trainer.listeners import named_callbacks
@@ -23,7 +23,7 @@ from lightning_det.trainer.stored import weights_in
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-_SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAStrategy")
+_SHARDING = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 
 
 class TrainerHost:
@@ -50,6 +50,9 @@ class TrainerHost:
         trainer = self._trainer
         return {
             **environment.describe(trainer.strategy.root_device),
+            **environment.describe_backend(
+                trainer.num_nodes, trainer.num_devices, has_fixed_order=has_fixed_order(trainer)
+            ),
             "lightning": in_namespace_of(trainer, "__version__"),
             "precision": trainer.precision,
             "world size": trainer.world_size,

@@ -106,6 +106,9 @@ NOT_NEEDED_BY_ONE_RANKS_TRAINING = {
     "unsaved": "advice",
     "seeding": "the keys of later fits",
     "ddp": "several ranks",
+    "deepspeed": "DeepSpeed's engine",
+    "dtensor": "several GPUs",
+    "optimizer_keys": "a sharded checkpoint",
 }
 
 

@@ -89,6 +89,6 @@ scores = sys.modules["torchmetrics.functional.classification.stat_scores"]
 assert scores._bincount.func.__module__ == "lightning_det.kernels.metrics"
 Switches(False, False).write()
 assert scores._bincount.__module__ == "torchmetrics.utilities.data"
-assert "kernels.imports" not in repr([sys.meta_path, torchmetrics.utilities.data.__loader__])
+assert "lightning_det.imports" not in repr([sys.meta_path, torchmetrics.utilities.data.__loader__])
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -18,8 +18,13 @@ def trees(added=None):
     return _parsed() | {path: ast.parse(text) for path, text in (added or {}).items()}
 
 
+@cache
+def _walked(tree):
+    return list(ast.walk(tree))
+
+
 def nodes(tree, *kinds):
-    return [node for node in ast.walk(tree) if isinstance(node, kinds)]
+    return [node for node in _walked(tree) if isinstance(node, kinds)]
 
 
 def module_of(path):

@@ -83,7 +83,8 @@ def resumes(root, stage):
 
     for precision in ("32-true", "bf16-true"):
         whole = train(root, chosen := zero(stage, precision=precision, **WINDOWS), precision)
-        assert ending(train(root, chosen, "inside", whole.checkpoints[1]))[:2] == (ending(whole)[0], "verified")
+        resumed = train(root, chosen, "inside", whole.checkpoints[1])
+        assert ending(resumed)[:2] == (ending(whole)[0], "verified"), (precision, resumed.report.reason)
 
     if stage == 2:  # stage 3 has replaced PyTorch's linear layer for the rest of its process
         whole = train(root, chosen := zero(1, **WINDOWS), "first stage")

@@ -1,29 +1,23 @@
 """What has to hold from a Python's start, long before a Trainer is built. Torch is the script's to import."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import lightning_det
 from _lightning_det_entry import JOB_VARIABLE
-from lightning_det import namespaces
+from lightning_det import imports, namespaces
 from lightning_det.diagnose.inside.shadow import Shadow
 from lightning_det.diagnose.job import ONLY_TRAINERS, Job
-
-_OWN_LOOP = "DeterministicLoop"
 
 
 @cache
 def arrive() -> Job:
     job = Job.read(os.environ[JOB_VARIABLE])
     namespaces.when_imported(lambda namespace: _silence_loggers(job, namespace))
-    if home := lightning_det._HOMES.get(_OWN_LOOP):
-        _after_import(f"lightning_det.{home}", lambda module: _refuse_own_loops(job, module))
+    _after_import("lightning_det.loop.interface", lambda module: _refuse_own_loops(job, module))
     if job.replay:
         shadow = Shadow(str(job.files.shadow), job.replay.protected)
         shadow.install()
@@ -35,17 +29,7 @@ def arrive() -> Job:
 
 
 def _after_import(name: str, adjust: Callable[[ModuleType], None]) -> None:
-    _imports().when_imported(name, lambda module, _: adjust(module), ExitStack())
-
-
-@cache
-def _imports() -> Any:
-    """Loaded by its path, since its package would import torch."""
-    path = Path(lightning_det.__file__).with_name("kernels") / "imports.py"
-    spec = importlib.util.spec_from_file_location("_lightning_det_imports", path)
-    assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    imports.when_imported(name, lambda module, _: adjust(module), ExitStack())
 
 
 def _silence_loggers(job: Job, namespace: str) -> None:
@@ -55,7 +39,8 @@ def _silence_loggers(job: Job, namespace: str) -> None:
 
 
 def _refuse_own_loops(job: Job, module: ModuleType) -> None:
-    getattr(module, _OWN_LOOP).__enter__ = lambda _: job.refuse(f"the script trains in a {_OWN_LOOP}. {ONLY_TRAINERS}")
+    reason = f"the script trains in a DeterministicLoop. {ONLY_TRAINERS}"
+    module.DeterministicLoop.__enter__ = lambda _: job.refuse(reason)
 
 
 def _redirect(shadow: Shadow, holder: Any, name: str) -> None:

@@ -45,11 +45,11 @@ def replay(
     places = places_of(tree, given)
     with script_for(command, progress, f"replay {run} --step {step}", debugger) as script:
         wanted = Wanted(
-            branch=str(target.history.tip.folder),
+            branch=target.history.tip.folder.location,
             step=target.step,
             batch=target.batch,
             first_shown=target.first_shown,
-            checkpoint=str(start.place) if start else None,
+            checkpoint=start.place.location if start else None,
             places=places,
             protected=protected_folders(
                 [*places, str(tree.folder.parent), *filter(None, [checkpoint])], command, script.folder

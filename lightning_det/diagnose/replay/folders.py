@@ -20,7 +20,7 @@ _CACHES_AT_HOME = (".cache", ".triton", ".nv", "Library/Caches")
 def places_of(tree: Tree, given: Checkpoint | None) -> list[str]:
     """By default, the folder above the `ledger_dir` is the run's root."""
     ledger_dir = tree.folder.parent
-    return list(map(str, [*([given.place, given.place.parent] if given else []), ledger_dir.parent]))
+    return [place.location for place in (*([given.place, given.place.parent] if given else []), ledger_dir.parent)]
 
 
 def protected_folders(places: Iterable[str], command: Sequence[str], own: Path) -> dict[str, bool]:

@@ -44,7 +44,7 @@ def nearest_checkpoint(history: History, step: int, batch: int, places: Sequence
             checkpoint = load_checkpoint(place, device="meta")
             if not unfit_because(checkpoint, history, step, batch) and is_on_branch(checkpoint, history):
                 # Of one step's files, `last.ckpt` is the one that a running job will replace.
-                found.append((checkpoint.entry["ledger"]["batch"], not place.name.startswith("last"), str(place)))
+                found.append((checkpoint.entry["ledger"]["batch"], not place.name.startswith("last"), place.location))
     return max(found, key=lambda item: item[:2])[2] if found else None
 
 
@@ -69,7 +69,7 @@ def _candidates(places: Sequence[str]) -> Iterator[Folder]:
             others = [name for name in files if name.endswith(_OTHER_SUFFIXES)]
             names = [name for name in files if name.endswith(".ckpt")] + others * (len(others) <= _MOST_OTHER_FILES)
             yield from (child for child in map(place.child, names) if str(child) not in seen)
-            waiting += [f"{place}/{name}" for name in folders if not name.startswith((".", "site-packages"))]
+            waiting += [f"{place.location}/{name}" for name in folders if not name.startswith((".", "site-packages"))]
 
 
 def _contents(place: Folder) -> tuple[list[str] | None, list[str]]:

@@ -14,6 +14,7 @@ from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.inert import load_inertly, stand_in_within
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
 from lightning_det.ledger.store import DEFAULT_FOLDER
+from lightning_det.loop.stored import LOOP_KEY
 
 # Where Lightning puts all but the tensors in a sharded checkpoint.
 SHARDED_FILE = "meta.pt"
@@ -140,6 +141,13 @@ def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") 
         raise CannotTellError(str(error)) from error
     except (LookupError, TypeError, AttributeError, StopIteration) as error:
         raise CannotTellError(f"the lightning_det entry of {place} is damaged. Use another checkpoint.") from error
+    if isinstance(contents, dict) and any(
+        isinstance(part, dict) and LOOP_KEY in part for part in (contents, *contents.values())
+    ):
+        raise CannotTellError(
+            f"{place} holds the state of a DeterministicLoop, whose checkpoints only the script can read. Give the "
+            f"loop's ledger_dir instead, which is ./{DEFAULT_FOLDER} unless the script sets it."
+        )
     kind = stand_in_within(contents)
     raise CannotTellError(
         f"{place} is a foreign checkpoint: it was saved without lightning_det, or with the weights only, so it has no "

@@ -30,15 +30,20 @@ class Folder(Store):
         return self.shown(self.root)
 
     @property
+    def location(self) -> str:
+        """For opening it again, and not for showing."""
+        return self.url(self.root)
+
+    @property
     def name(self) -> str:
         return posixpath.basename(self.root)
 
     @property
     def parent(self) -> "Folder":
-        return Folder(self.shown(posixpath.dirname(self.root) or "/"))
+        return Folder(self.url(posixpath.dirname(self.root) or "/"))
 
     def child(self, name: str) -> "Folder":
-        return Folder(self.shown(f"{self.root}/{name}"))
+        return Folder(self.url(f"{self.root}/{name}"))
 
     def path(self, segment: Segment, rank: int, file: str) -> str:
         return f"{self.root}/rank{rank}/{file}"

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_det.kernels import arithmetic_in_force
 from lightning_det.ranks import ddp
 from lightning_det.trainer.namespaces import in_namespace_of
 
@@ -20,6 +21,14 @@ def fix_order_of_sums(trainer: "Trainer") -> ddp.SumHook | None:
         register = in_namespace_of(trainer, "overrides.distributed._register_ddp_comm_hook")
         register(model, strategy._ddp_comm_state, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper)
     return ddp.fix_order_of_sums(model, strategy.root_device, getattr(strategy, "_timeout", None))
+
+
+def has_fixed_order(trainer: "Trainer") -> bool:
+    """Of all sums that training depends on. The first arithmetic fixes that of the gradients alone."""
+    model = trainer.strategy.model
+    if not isinstance(model, DistributedDataParallel) or arithmetic_in_force() == 1:
+        return False
+    return not (ddp.has_users_hook(model) or getattr(trainer.strategy, "_ddp_comm_hook", None))
 
 
 def averages_models(trainer: "Trainer") -> bool:
