@@ -1,13 +1,14 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900
+# Tests start many processes, and each would compile the package and the tests anew.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900
 OLD_LIGHTNING = 2.5.0.post0
 LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
 LIGHTNING_TESTS ?= loops checkpointing callbacks
 LIGHTNING_JOBS ?= 2
 
-.PHONY: demo lint test test-slow test-old test-libraries test-horovod test-slurm test-lightning soak bench
+.PHONY: demo lint test test-slow test-old test-libraries test-deepspeed test-horovod test-slurm test-lightning soak bench
 
 # Compiling every module would take most of the time. Python compiles those that it imports, and keeps them.
 $(VENV)/demo-ready: requirements-demo.txt pyproject.toml
@@ -58,6 +59,14 @@ $(VENV)/libraries/ready: requirements-libraries.txt requirements-libraries-no-de
 
 test-libraries: $(VENV)/libraries/ready
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -m libraries tests/libraries
+
+$(VENV)/deepspeed/ready: | $(VENV)/ready
+	DS_BUILD_OPS=0 $(BIN)/pip install -q --upgrade --no-deps --no-build-isolation --target $(@D) \
+		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
+	touch $@
+
+test-deepspeed: $(VENV)/deepspeed/ready
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m deepspeed tests/strategies
 
 # Horovod asks for C++14 and torch needs C++17, so the compiler is wrapped.
 $(VENV)/horovod/ready: | $(VENV)/ready

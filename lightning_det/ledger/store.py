@@ -46,6 +46,10 @@ def part_name(first_batch: int, serial: int) -> str:
     return f"{first_batch:012d}-{serial}.ledger"
 
 
+def without_password(url: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+
+
 class Store:
     def __init__(self, location: str | os.PathLike[str], *, is_default: bool = False) -> None:
         self._is_default = is_default
@@ -83,7 +87,7 @@ class Store:
         return path if self.is_local or self._unreachable else self.fs.unstrip_protocol(path)
 
     def shown(self, path: str) -> str:
-        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", self.url(path))  # without a password
+        return without_password(self.url(path))
 
     def read(self, path: str, limit: int) -> bytes:
         if self._server:

@@ -14,6 +14,8 @@ _THREADS = "OMP_NUM_THREADS"
 
 
 class FixedRanks(UnevenNodes):
+    parallel_devices: Any
+
     def __init__(self, *args: Any, ranks: int | None = None, **kwargs: Any) -> None:
         if ranks is not None and (type(ranks) is not int or ranks < 1):
             raise ValueError(f"ranks must be an integer of 1 or more, or None, not {ranks!r}.")

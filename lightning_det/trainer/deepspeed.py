@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # Where the optimizer of each stage holds an open accumulation window.
 _WINDOWS = {
     2: ("micro_step_id", "all_grad_tensors"),
-    3: ("micro_step_id", "_epilogue_ran_this_backward", "grad_partitions_flat_buffers"),
+    3: ("micro_step_id", "_epilogue_ran_this_backward", "grad_partitions_flat_buffer"),
 }
 
 
@@ -43,16 +43,17 @@ class DeepSpeedState:
         engine = self._strategy.model
         names, optimizer = _WINDOWS.get(engine.zero_optimization_stage(), ()), engine.optimizer
         is_offloaded = any(getattr(optimizer, name, False) for name in ("cpu_offload", "offload_optimizer"))
-        if not names or is_offloaded or not all(hasattr(optimizer, name) for name in names):
+        mixes_types = len(getattr(optimizer, "grad_partitions_flat_buffers", ())) > 1
+        if not names or is_offloaded or mixes_types or not all(hasattr(optimizer, name) for name in names):
             return None
-        return {name: getattr(optimizer, name) for name in names} if getattr(optimizer, names[-1]) else None
+        return {name: getattr(optimizer, name) for name in names} if len(getattr(optimizer, names[-1])) else None
 
     @property
     def flaw(self) -> str | None:
         if self._has_open_window() and self._window() is None:
             return (
                 f"it was saved inside DeepSpeed's window of {self._window_size()} batches, whose gradients only "
-                "stages 2 and 3 without offloading give back"
+                "stages 2 and 3 give back, without offloading and with one dtype"
             )
         return None
 

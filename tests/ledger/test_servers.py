@@ -52,12 +52,16 @@ def test_verifies_and_catches_a_difference(tmp_path, server, capsys):
 def test_a_server_that_hangs_up_is_called_again(tmp_path, server):
     idle = on(server, callbacks=lambda: [pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: server.hang_up())])
     source = train(tmp_path, idle).checkpoints[0]
+    plain = Store(server.url).fs
     server.hang_up()
-    with pytest.raises(Exception):  # noqa: B017 - the control: the connection that fsspec keeps is dead
-        Store(server.url).fs.cat_file(
-            f"/my runs/{next(server.folder.rglob('*.ledger')).relative_to(server.folder.parent)}"
-        )
+    with pytest.raises(Exception):  # noqa: B017 - the control: fsspec's own connection is dead
+        plain.mkdir("/another")
     assert train(tmp_path, idle, "resumed", source).report.verified_steps == 8
+
+
+def test_a_wrong_password_is_not_shown(server, capsys):
+    assert main(["show", server.url.replace(servers.PASSWORD, "barley")]) == 2
+    assert "cannot open" in (said := capsys.readouterr().err) and "barley" not in said
 
 
 def test_a_file_is_read_as_it_is_now_and_only_up_to_the_limit(server):

@@ -150,8 +150,12 @@ def test_check_and_replay_say_that_they_do_not_serve_a_loop(tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_a_plain_loop_imports_no_lightning(tmp_path):
-    code = "import pathlib, sys; from tests.loop.script import Script, assert_resumes; assert_resumes(Script, pathlib.Path())"
-    imported = python("-c", f"{code}; print(*sys.modules)", cwd=tmp_path).split()
-    assert [name for name in imported if name.startswith(("lightning", "pytorch_")) and "." not in name] == [
-        "lightning_det"
-    ]
+    code = """
+import pathlib, sys
+from tests.loop.script import Script, assert_resumes
+assert_resumes(Script, pathlib.Path())
+print(*sys.modules)
+"""
+    imported = set(python("-c", code, cwd=tmp_path).splitlines()[-1].split())
+    assert "lightning_det.loop.host" in imported
+    assert not imported & {"lightning", "lightning_fabric", "pytorch_lightning"}

@@ -18,7 +18,7 @@ from tests.support.processes import on_ranks
 from tests.support.runs import train
 from tests.trainer.test_stops import Interrupts
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.deepspeed
 
 
 class OnCpu(DeterministicMixin, pl.strategies.DeepSpeedStrategy):

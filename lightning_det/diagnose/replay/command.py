@@ -52,7 +52,7 @@ def replay(
             checkpoint=start.place.location if start else None,
             places=places,
             protected=protected_folders(
-                [*places, str(tree.folder.parent), *filter(None, [checkpoint])], command, script.folder
+                [*places, tree.folder.parent.location, *filter(None, [checkpoint])], command, script.folder
             ),
             trust=trust,
             save=save is not None,

@@ -11,7 +11,7 @@ from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.ledger.codec import PART_NAME, DamagedError, decode_header
 from lightning_det.ledger.reader import BYTES_FOR_HEADER, UnreadableError, divergence_mark, read_header, read_part
 from lightning_det.ledger.record import END, Record, When
-from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store
+from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store, without_password
 
 _RANK_FOLDER = re.compile(r"rank(\d+)")
 
@@ -24,7 +24,7 @@ class Folder(Store):
             super().__init__(location)
             _ = self.fs
         except Exception as error:  # each remote store has exceptions of its own
-            raise CannotTellError(f"cannot open {location}: {error}") from error
+            raise CannotTellError(f"cannot open {without_password(location)}: {error}") from error
 
     def __str__(self) -> str:
         return self.shown(self.root)

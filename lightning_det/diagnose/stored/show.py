@@ -63,7 +63,7 @@ def _verifiable(checkpoint: Checkpoint, tree: Tree | None) -> dict[str, Any]:
     for rank in checkpoint.ranks:
         place = place_of(checkpoint.entry, rank)
         try:
-            reference = place and find_reference(_RunFolder(str(tree.folder)), place)
+            reference = place and find_reference(_RunFolder(tree.folder.location), place)
             spans.append(_span(reference.records if reference else []))
         except UnreadableError as error:
             return _span([]) | {"problem": str(error)}
