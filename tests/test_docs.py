@@ -4,7 +4,9 @@ import re
 import subprocess
 
 import pytest
+import torch
 
+from lightning_det import DeterministicLoop
 from tests.support.processes import REPOSITORY, python
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -14,17 +16,30 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+def after(diff):
+    return [line[2:] for line in diff.splitlines() if not line.startswith("-")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/loops.md"])
 def test_the_program_prints_its_comment(tmp_path, page):
     [code] = blocks(page, "python")
     assert code.rpartition("  # ")[2].strip() in python("-c", code, cwd=tmp_path).splitlines()
 
 
 def test_the_diff_gives_a_trainer_with_the_callback(tmp_path):
-    [diff] = blocks("README.md", "diff")
-    lines = [line[2:] for line in diff.splitlines() if not line.startswith("-")]
+    lines = after(blocks("README.md", "diff")[0])
     code = ["from lightning.pytorch import Trainer, seed_everything", *lines, "print(trainer.callbacks[0].report)"]
     assert "status='fresh'" in python("-c", "\n".join(code), cwd=tmp_path)
+
+
+def test_the_other_diff_gives_a_loop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, seen = torch.nn.Linear(1, 1), []
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "loader": [1, 2], "checkpoint": None}
+    names |= {"DeterministicLoop": DeterministicLoop, "train_on": seen.append}
+    torch.manual_seed(0)
+    exec("\n".join(after(blocks("README.md", "diff")[1])), names)
+    assert (seen, names["loop"].step) == ([1, 2] * 10, 20)
 
 
 def test_the_command_deletes_only_the_older_ledger_files(tmp_path):

@@ -1,7 +1,7 @@
 """Predicts the price of a house, until one of the 4,096 turns the loss into NaN. Its area was entered as -1.
 
 python train.py
-lightning-det replay run --step N -- python train.py
+lightning-det replay run --step 29 -- python train.py
 """
 
 import pytorch_lightning as pl
@@ -46,7 +46,7 @@ class Prices(pl.LightningModule):
 
 if __name__ == "__main__":
     pl.seed_everything(42)
-    saver = pl.callbacks.ModelCheckpoint("run", "{step}", every_n_train_steps=50, save_top_k=-1)
+    saver = pl.callbacks.ModelCheckpoint("run", "{step}", every_n_train_steps=20, save_top_k=-1)
     trainer = pl.Trainer(
         accelerator="cpu",
         max_epochs=1,

@@ -213,7 +213,7 @@ def test_the_example_names_its_poisoned_sample(project, capsys, monkeypatch):
     script = REPOSITORY / "examples" / "poisoned" / "train.py"
     runpy.run_path(str(script), run_name="__main__")
     [step] = re.findall(r"NaN at step (\d+)", capsys.readouterr().out)
-    assert f"--step {step} " in (REPOSITORY / "docs" / "diagnosing.md").read_text()
+    assert f"--step {step} " in (REPOSITORY / "README.md").read_text()
     assert main(["replay", "run", "--step", step, "--", sys.executable, str(script)]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "size = area.log()" in text and "Sample: 1234, by its row" in text
