@@ -11,11 +11,12 @@ from lightning_det.cli import main
 from lightning_det.core.entry import FORMATS, entry_in
 from lightning_det.ledger.codec import Encoder, decode
 from lightning_det.objects import keys
-from tests.formats import exact_run
+from tests.formats import exact_loop, exact_run
 from tests.support.processes import python
 
 FIXTURE = Path(__file__).parent / "format1"
 WEIGHT = [-10.892578125, -13.0302734375, -10.3818359375, -13.4482421875, -13.236328125]
+LOOPS_WEIGHT = [-17.9296875, -19.4375, -12.65625, -14.7578125, -22.484375]
 
 
 @pytest.fixture
@@ -23,10 +24,18 @@ def stored(tmp_path):
     return shutil.copytree(FIXTURE, tmp_path / "stored")
 
 
-def test_format_1_resumes_and_verifies(stored):
+@pytest.mark.parametrize("fixture", ["format1", "format2"])
+def test_a_stored_run_resumes_and_verifies(tmp_path, fixture):
+    stored = shutil.copytree(FIXTURE.with_name(fixture), tmp_path / "stored")
     model, report = exact_run.fit(stored, stored / "run.ckpt")
     assert (report.status, report.verified_steps) == ("verified", exact_run.BATCHES - exact_run.SAVED_AFTER)
     assert (model.weight.tolist(), model.seen.tolist(), model.totals) == (WEIGHT, [84, 73, 76, 79, 93], [136, 135])
+
+
+@pytest.mark.parametrize(("source", "steps"), [("epoch.ckpt", 8), ("window.ckpt", 5)])
+def test_a_stored_loop_resumes_and_verifies(tmp_path, source, steps):
+    weight, report = exact_loop.train(shutil.copytree(FIXTURE.with_name("loop1"), tmp_path / "stored"), source)
+    assert (weight, report.status, report.verified_steps) == (LOOPS_WEIGHT, "verified", steps)
 
 
 def test_other_keys_would_fail_to_verify(stored, monkeypatch):
