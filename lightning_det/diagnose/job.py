@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 DEFAULT_STEPS = 20
-ONLY_TRAINERS = (
+NOT_FOR_LOOPS = (
     "check and replay work only on scripts that call Trainer.fit, and not on a hand-written loop. "
     "To compare two runs of such a loop, give their ledgers to lightning-det diff."
 )

@@ -10,7 +10,7 @@ from typing import Any
 from _lightning_det_entry import JOB_VARIABLE
 from lightning_det import imports, namespaces
 from lightning_det.diagnose.inside.shadow import Shadow
-from lightning_det.diagnose.job import ONLY_TRAINERS, Job
+from lightning_det.diagnose.job import NOT_FOR_LOOPS, Job
 
 
 @cache
@@ -39,7 +39,7 @@ def _silence_loggers(job: Job, namespace: str) -> None:
 
 
 def _refuse_own_loops(job: Job, module: ModuleType) -> None:
-    reason = f"the script trains in a DeterministicLoop. {ONLY_TRAINERS}"
+    reason = f"the script trains in a DeterministicLoop. {NOT_FOR_LOOPS}"
     module.DeterministicLoop.__enter__ = lambda _: job.refuse(reason)
 
 

@@ -39,7 +39,7 @@ class Samples:
     def take(self) -> list[dict[str, Any]]:
         """What each loader has given since this batch began. A step on `dataloader_iter` may take several."""
         found = []
-        for count in range(self._loading._consumed_at_batch_start, self._loading._consumed()):
+        for count in self._loading.consumed_in_batch():
             for loader, before, after in zip(
                 self._group.loaders, self._after(count), self._after(count + 1), strict=True
             ):

@@ -19,7 +19,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from _lightning_det_entry import JOB_VARIABLE, callbacks
-from lightning_det.diagnose.job import ONLY_TRAINERS, Files, Job
+from lightning_det.diagnose.job import NOT_FOR_LOOPS, Files, Job
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.runs.keyboard import Relay
 from lightning_det.diagnose.runs.processes import end_processes
@@ -164,7 +164,7 @@ class Script:
             return f"the script {how} in run {self.runs}{at}. Fix what its output shows, and run the command again."
         if files.progress.exists():
             return f"the script left trainer.fit before its steps were done, in run {self.runs}."
-        return f"the script ended without training in trainer.fit. {ONLY_TRAINERS}"
+        return f"the script ended without training in trainer.fit. {NOT_FOR_LOOPS}"
 
 
 def _prepare_site(folder: Path) -> str:

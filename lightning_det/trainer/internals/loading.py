@@ -186,6 +186,9 @@ class Loading:
         with self._iterating(group):
             yield
 
+    def consumed_in_batch(self) -> range:
+        return range(self._consumed_at_batch_start, self._consumed())
+
     def _consumed(self) -> int:
         return self.groups[TRAIN].pulled - len(getattr(self._loops[TRAIN]._data_fetcher, "batches", ()))
 

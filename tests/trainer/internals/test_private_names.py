@@ -1,4 +1,4 @@
-"""Lightning's private names are used in `trainer/internals/` alone, and Lightning still has each of them."""
+"""Lightning's private names are used in one place of each host alone, and Lightning still has each of them."""
 
 import ast
 import copyreg
@@ -18,7 +18,7 @@ from tests.layout.sources import imported_names, nodes, trees
 from tests.support.namespace import pl
 from tests.trainer.internals.assumptions import NOT_YET_IN_LIGHTNING
 
-INTERNALS = "trainer/internals/"
+INTERNALS = ("trainer/internals/", "loop/fabric.py")
 # Every strategy overrides this one to wrap its model, and Lightning has no public method for that.
 FOR_STRATEGIES = {"_setup_model"}
 _DEFINITION = re.compile(r"(?:def|class) (_\w+)|(?:^\s*|\.)(_\w+)(?=:| =|, [\w., ]+ =)", re.MULTILINE)
@@ -92,7 +92,7 @@ def used_outside_internals(files):
 
 def test_private_names_are_used_in_one_place():
     found = used_outside_internals(trees())
-    assert not found, f"Lightning's private parts belong in {INTERNALS}, but {', '.join(found)}"
+    assert not found, f"Lightning's private parts belong in {' and '.join(INTERNALS)}, but {', '.join(found)}"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_the_private_names_exist():
 
 @pytest.mark.parametrize("code", ["trainer._gone", "loop._gone = True", "getattr(loop, '_gone', None)"])
 def test_a_name_that_is_gone_is_found(code):
-    assert f"{INTERNALS}old.py uses _gone" in gone_from_lightning(trees({f"{INTERNALS}old.py": code}))
+    assert f"{INTERNALS[0]}old.py uses _gone" in gone_from_lightning(trees({f"{INTERNALS[0]}old.py": code}))
 
 
 def resolves(dotted):
