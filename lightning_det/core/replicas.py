@@ -32,7 +32,8 @@ class Replicas:
 
     def note(self, when: When, parameters: Named) -> None:
         if self._watching:
-            self._window[when.order] = when, parameters
+            # Ranks with unequal numbers of batches come to one count at different places.
+            self._window[when.order, when.epoch, when.batch_idx] = when, parameters
 
     def summary(self) -> dict[Any, int]:
         """One digest for each step since the last check."""

@@ -290,7 +290,7 @@ class Course:
         self._leave_epoch()
         training = self._training
         has_diverged = training and training.verdict.raised
-        if not has_diverged and self._attendance.all_come("end") and (training or self._loaded):
+        if not has_diverged and self._attendance.all_end() and (training or self._loaded):
             training = self._started()
             self._restore_outside_pass()
             training.body.settle()

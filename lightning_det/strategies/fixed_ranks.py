@@ -82,6 +82,17 @@ class FixedRanks(UnevenNodes):
                 _use_threads(own["environment"]["threads"])
         return checkpoint
 
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if not (isinstance(exception, torch.OutOfMemoryError) and (count := len(self._devices))):
+            return
+        if (sharing := len(self.parallel_devices[self.local_rank % count :: count])) > 1:
+            exception.args = (
+                f"{exception}\nlightning_det: under ranks={self.ranks}, {sharing} ranks share this device, and each "
+                "needs the memory for its own model, optimizer and activations. Give the run more devices, or devices "
+                "with more memory. Its checkpoints resume on any layout.",
+            )
+
 
 def _use_threads(count: int) -> None:
     """The CPU's sums depend on it. With the variable set, Lightning leaves it alone."""

@@ -73,6 +73,23 @@ def test_ranks_that_contradict_the_checkpoint_change_nothing(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+class TooLarge(Model):
+    def configure_optimizers(self):
+        raise torch.OutOfMemoryError("Out of memory.")
+
+
+def runs_out_of_memory(root):
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        train(root, with_strategy(recipe(TooLarge), partial(DeterministicDDPStrategy, ranks=3), 2))
+    return str(raised.value)
+
+
+def test_too_little_memory_names_the_sharing(tmp_path):
+    first, alone, third = on_ranks(runs_out_of_memory, tmp_path)
+    assert first == third and "Out of memory.\nlightning_det: under ranks=3, 2 ranks share this device" in first
+    assert alone == "Out of memory."
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout", "variables", "message"),
     [

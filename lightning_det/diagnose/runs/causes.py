@@ -111,7 +111,9 @@ def batch(
         remedy = (
             "Call seed_everything(42) before the data is built, draw from the global generators, and sort file lists."
         )
-    return _beside(_cause("batch", summary, remedy, names, found), [*attributes, *generators])
+    # A generator is an attribute too, under another name for its loader.
+    suspects = {name.partition(".")[2] or name: name for name in (*attributes, *generators)}
+    return _beside(_cause("batch", summary, remedy, names, found), list(suspects.values()))
 
 
 def learning_rate(finding: Finding, attributes: Sequence[str]) -> Cause:
