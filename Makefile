@@ -2,7 +2,8 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
 # Tests start many processes, and each would compile the package and the tests anew.
-PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900 --every $(EVERY)
+EVERY ?= 1
 OLD_LIGHTNING = 2.5.0.post0
 LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
 LIGHTNING_TESTS ?= loops checkpointing callbacks

@@ -23,9 +23,9 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        [EXAMPLES / "distilgpt2" / "finetune.py"],
-        [EXAMPLES / "loops" / "plain.py"],
         [EXAMPLES / "loops" / "with_fabric.py"],
+        [EXAMPLES / "loops" / "plain.py"],
+        [EXAMPLES / "distilgpt2" / "finetune.py"],
     ],
     ids=lambda command: command[0].stem,
 )

@@ -110,6 +110,7 @@ def resume(root, devices=3, policy="auto"):
 
 
 @pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.slow
 def test_another_world_size_trains_on_as_a_branch(tmp_path, devices):
     on_ranks(write_whole, tmp_path)
     reports, stopped, warned, epochs, draws = zip(*on_ranks(resume, tmp_path, devices, ranks=devices), strict=True)

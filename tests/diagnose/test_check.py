@@ -58,6 +58,7 @@ def test_a_clean_script_passes_and_its_files_stay_untouched(check, project):
     assert files_in(project) == before
 
 
+@pytest.mark.slow
 def test_the_text_names_a_varying_operator_in_the_other_namespace(project, capsys):
     text = source(namespace=OTHER_NAMESPACE, top=JITTER, forward="x = jitter(x)  # [red]")
     (project / "train.py").write_text(text)

@@ -69,6 +69,7 @@ def resumes_with(root, model, strategy):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_resumes_with_options(tmp_path, model, strategy):
     assert all(on_ranks(resumes_with, tmp_path, model, strategy)) == (strategy == "own hook")
 

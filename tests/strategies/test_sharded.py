@@ -56,6 +56,7 @@ def diverges(root, folders, source):
 
 
 @pytest.mark.parametrize("folders", [False, True], ids=["full", "sharded"])
+@pytest.mark.slow
 def test_kill_and_resume(tmp_path, folders):
     whole = on_ranks(outcome, tmp_path, folders, "whole")
     assert on_ranks(outcome, tmp_path, folders, "killed") == [None] * 3
