@@ -35,7 +35,7 @@ def ledger() -> None:
     with tempfile.TemporaryDirectory() as root:
         store = Store(root)
         starts = {
-            f"at step {step:,}": partial(find_reference, store, _write_up_to(store, step), {})
+            f"at step {step:,}": partial(find_reference, store, _write_up_to(store, step))
             for step in (STEPS, 10 * STEPS)
         }
         report("Start of verification", alternate(starts))

@@ -17,10 +17,10 @@ def resnet18() -> Job:
     return learner, (torch.randn(32, 3, 64, 64), torch.randint(1000, (32,)))
 
 
-def gpt2(rows: int = 16, length: int = 1024) -> Job:
+def gpt2(rows: int = 16, length: int = 1024, n_embd: int = 768) -> Job:
     import transformers
 
-    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=n_embd, use_cache=False))
     net.loss_type = "ForCausalLM"
     return Learner(net, lambda net, ids: net(ids, labels=ids).loss), (torch.randint(50257, (rows, length)),)
 

@@ -25,7 +25,8 @@ ITEMS = "[]"
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 _LONGEST_COMPARED = 1024
-_SAMPLED_BY_DEPTH = (32, 4, 2)
+# How many items count at each end of a container, by its depth. A dict with many keys has few for each of its values.
+_SAMPLED, _SAMPLED_AMONG_MANY, _MANY_KEYS = (32, 4, 2), (2, 2), 64
 _LARGEST_COPIED_BYTES = 8 * 2**20
 # torchmetrics' objects, optimizers and schedulers have a `state_dict` that is saved.
 _SAVED_ELSEWHERE = ("Metric", "Optimizer", "LRScheduler")
@@ -73,6 +74,10 @@ def _entries(table: Table) -> list[tuple[Any, Any]]:
     return [(name, value) for name, value in entries if type(name) in (str, int) and name not in _TORCHS_OWN]
 
 
+def values_in(tables: Mapping[str, Table]) -> dict[Place, Any]:
+    return {(holder, name): value for holder, table in tables.items() for name, value in _entries(table)}
+
+
 def _is_table(value: Any) -> bool:
     """The order of an OrderedDict is state too, so it counts as one value."""
     if not issubclass(type(value), dict) or type(value) is OrderedDict or dict.__len__(value) > _LONGEST_COMPARED:
@@ -80,7 +85,7 @@ def _is_table(value: Any) -> bool:
     return {str, int}.issuperset(map(type, list(dict.keys(value))))
 
 
-def _sketch(value: Any, depth: int = 0) -> Any:
+def _sketch(value: Any, sampled: tuple[int, ...], depth: int = 0) -> Any:
     """Equal for a value that has not changed. Of a long container, it has the length and both ends."""
     kind: type = type(value)
     if kind in SCALARS:
@@ -94,20 +99,20 @@ def _sketch(value: Any, depth: int = 0) -> Any:
             return id(value), value.flat[:_LONGEST_COMPARED].tobytes(), value.flat[-32:].tobytes()
         if issubclass(kind, set):
             return id(value), set.__len__(value)
-        if issubclass(kind, dict) and depth < len(_SAMPLED_BY_DEPTH):
+        if issubclass(kind, dict) and depth < len(sampled):
             items = OrderedDict.items(value) if issubclass(kind, OrderedDict) else dict.items(value)
-            return id(value), _contents(items, depth, pairs=True)
-        if kind in (list, tuple, deque) and depth < len(_SAMPLED_BY_DEPTH):
-            return id(value), _contents(value, depth)
+            return id(value), _contents(items, sampled, depth, pairs=True)
+        if kind in (list, tuple, deque) and depth < len(sampled):
+            return id(value), _contents(value, sampled, depth)
     return id(value), None
 
 
-def _contents(items: Any, depth: int, *, pairs: bool = False) -> Any:
+def _contents(items: Any, sampled: tuple[int, ...], depth: int, *, pairs: bool = False) -> Any:
     if not depth and len(items) <= _LONGEST_COMPARED and SCALARS.issuperset(map(type, whole := tuple(items))):
         return len(whole), whole
-    count = _SAMPLED_BY_DEPTH[depth]
+    count = sampled[depth]
     ends = [*islice(items, count), *(islice(reversed(items), count) if len(items) > count else ())]
-    return len(items), [_sketch(part, depth + 1) for item in ends for part in (item if pairs else (item,))]
+    return len(items), [_sketch(part, sampled, depth + 1) for item in ends for part in (item if pairs else (item,))]
 
 
 def _shallow_copy(value: Any) -> Any:
@@ -146,7 +151,7 @@ class Baseline:
             holder: {name: value if undoable else _kept(value) for name, value in _entries(table)}
             for holder, table in tables.items()
         }
-        self._sketches = {place: self._sketch(value) for place, value in self.items()}
+        self._sketches = {place: self._sketch(place, value) for place, value in self.items()}
         self._copies = {place: _shallow_copy(value) for place, value in self.items()} if undoable else {}
 
     def note_as_built(self, earlier: "Baseline | None" = None) -> "Baseline":
@@ -164,8 +169,12 @@ class Baseline:
                     self.lists |= {(holder, name): earlier.lists[old, name]} if (old, name) in earlier.lists else {}
         return self
 
-    def _sketch(self, value: Any) -> Any:
-        return (id(value), None) if id(value) in self._table_ids else _sketch(value)
+    def _sampled(self, place: Place) -> tuple[int, ...]:
+        is_among_many = place[0].endswith(ITEMS) and len(self._earlier.get(place[0], ())) > _MANY_KEYS
+        return _SAMPLED_AMONG_MANY if is_among_many else _SAMPLED
+
+    def _sketch(self, place: Place, value: Any) -> Any:
+        return (id(value), None) if id(value) in self._table_ids else _sketch(value, self._sampled(place))
 
     def items(self) -> Iterator[tuple[Place, Any]]:
         return (
@@ -187,14 +196,14 @@ class Baseline:
         return places
 
     def differs(self, place: Place, value: Any) -> bool:
-        return self._sketch(value) != self._sketches.get(place) or self.earlier(place) is _FREED
+        return self._sketch(place, value) != self._sketches.get(place) or self.earlier(place) is _FREED
 
     def only_grew(self, place: Place) -> bool:
         """Whether it is the same list, with items added at its end."""
         value = self.now(place)
         if type(value) is not list or value is not self.earlier(place) or not (before := self._sketches[place][1]):
             return False
-        return len(value) > before[0] and _contents(value[: before[0]], 0) == before
+        return len(value) > before[0] and _contents(value[: before[0]], self._sampled(place), 0) == before
 
     def undo(self, places: Iterable[Place] | None = None) -> None:
         for place in self.changed() if places is None else places:

@@ -108,3 +108,14 @@ def test_a_baseline_tells_changes_and_takes_them_back():
     baseline.undo()
     assert vars(holder) == {"count": 0, "order": list(range(5000)), "by_name": {"a": 1}, "same": [1.5], "gone": 1}
     assert holder.order is order
+
+
+@pytest.mark.parametrize("item", [int, lambda number: (str(number), number)], ids=["numbers", "pairs"])
+def test_changes_show_in_an_index_with_many_keys(item):
+    index = {key: list(map(item, range(100))) for key in range(1000)}
+    baseline = Baseline(tables_of({"h": SimpleNamespace(index=index)}))
+    assert baseline.changed() == []
+    index[3].reverse()
+    index[999].append(item(0))
+    assert baseline.changed() == [("h.index[]", 3), ("h.index[]", 999)]
+    assert [baseline.only_grew(place) for place in baseline.changed()] == [False, True]

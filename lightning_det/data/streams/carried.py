@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_det.objects.assignments import assigned_in, methods_of
-from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, holders_in, tables_of
+from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, holders_in, tables_of, values_in
 from lightning_det.objects.changes import Changes
 from lightning_det.objects.generators import Generators, set_state
 from lightning_det.objects.in_place import is_cell
@@ -47,7 +47,7 @@ class Carried:
 
     def iterators(self) -> dict[Any, Any]:
         """Those that it holds, and whose position no attribute shows."""
-        held: dict[Any, Any] = dict(self.baseline().items())
+        held: dict[Any, Any] = values_in(self._tables)
         lists = {
             place: value
             for place, value in held.items()
