@@ -179,13 +179,6 @@ def test_a_resume_that_crashes_is_no_pass(check):
 
 
 @pytest.mark.slow
-def test_three_spawned_ranks_pass(check, project):
-    checked = check(trainer="devices=3, strategy='ddp_spawn'")
-    assert checked.verdicts == PASSES, checked
-    assert checked.outcome["ranks"] == 3 and not files_in(project)
-
-
-@pytest.mark.slow
 def test_of_three_ranks_the_one_whose_backward_pass_varies_is_named(check):
     top = """
         class Shake(torch.autograd.Function):
@@ -202,7 +195,9 @@ def test_of_three_ranks_the_one_whose_backward_pass_varies_is_named(check):
 
 
 @pytest.mark.slow
-def test_three_ranks_that_lightning_starts_anew_pass(check):
-    checked = check(top="import lightning_det", trainer="devices=3, strategy='det_ddp'", namespace=OTHER_NAMESPACE)
-    assert checked.verdicts == PASSES and checked.outcome["ranks"] == 3, checked
-    assert not any("no Deterministic()" in note for note in checked.outcome["notes"])
+@pytest.mark.parametrize(("strategy", "namespace"), [("det_ddp", {"namespace": OTHER_NAMESPACE}), ("ddp_spawn", {})])
+def test_three_ranks_that_lightning_starts_pass(check, project, strategy, namespace):
+    is_ours = strategy == "det_ddp"
+    checked = check(top="import lightning_det" * is_ours, trainer=f"devices=3, strategy={strategy!r}", **namespace)
+    assert checked.verdicts == PASSES and checked.outcome["ranks"] == 3 and not files_in(project), checked
+    assert is_ours != any("no Deterministic()" in note for note in checked.outcome["notes"])

@@ -45,6 +45,6 @@ def resumes(root, name, strategy, devices=3):
 
 
 if __name__ == "__main__":
-    for configuration in CONFIGURATIONS:
+    for configuration in list(CONFIGURATIONS)[:: int(sys.argv[2])]:
         resumes(Path(sys.argv[1], configuration), configuration, "det_horovod", 1)
     print("all resumed")

@@ -69,8 +69,10 @@ def test_an_error_on_one_rank_ends_the_job_and_is_shown(tmp_path):
     assert "ValueError: the real error" in output
 
 
-def test_loop_configurations(tmp_path):
-    assert horovodrun("-m", "tests.strategies.configurations", tmp_path).count("all resumed") == 3
+def test_loop_configurations(tmp_path, pytestconfig):
+    """All in one job, since starting one takes longer than a configuration."""
+    output = horovodrun("-m", "tests.strategies.configurations", tmp_path, pytestconfig.getoption("every"))
+    assert output.count("all resumed") == 3
 
 
 def test_an_earlier_init_is_refused():
