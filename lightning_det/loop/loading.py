@@ -115,6 +115,11 @@ class Loading:
     def _attach(self, source: _Source, wrapped: Unwrapped) -> None:
         loader, earlier = wrapped.loader, source.wrapped
         prelude = source.prelude or (self._earlier and self._earlier.preludes.get(id(loader)))
+        if self._earlier and source.stored and self._earlier.has_missed(loader):
+            self._note_limit(
+                "the process holds too many loaders to tell what the script does to this one before its pass",
+                "Keep fewer loaders, or save inside a pass",
+            )
         source.set_before_pass = prelude.changed() if prelude and prelude.loader is loader else NOTHING
         source.wrapped, source.prelude, self._data_rank = wrapped, None, rank_of_samplers(loader)
         # A sampler's epoch is no reason to start persistent workers again.

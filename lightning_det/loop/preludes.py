@@ -1,5 +1,6 @@
 """What the script does to a loader before a pass. A resume runs that code again before it is given the loader."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,9 @@ from lightning_det.objects.living import living
 from lightning_det.objects.members import is_users_class, per_class
 from lightning_det.objects.search import find_generators
 
-_MOST_WATCHED = 32
+# Beyond the first few loaders, the time is bounded by the number of attributes. A plain DataLoader has about 30.
+_ALWAYS_WATCHED, _MOST_ATTRIBUTES = 32, 100_000
+_LEAST_COUNTED = 16  # watching has a fixed cost too
 _CONTAINERS = (dict, list, tuple, set, frozenset, torch.Tensor)
 
 Changed = dict[str, list[Any]]
@@ -29,6 +32,10 @@ class Prelude:
         self._baseline = Baseline(tables_of(holders_in(self._roots, [model])))
         self.generators = find_generators(self._roots)
         self._digests = {name: digest(item) for name, item in self.generators.items()}
+
+    @property
+    def attributes(self) -> int:
+        return sum(1 for _ in self._baseline.items())
 
     def changed(self) -> Changed:
         generators = find_generators(self._roots).items()
@@ -56,8 +63,19 @@ class EarlierLoaders:
         iterables = living(lambda kind: hasattr(kind, "__iter__") and not issubclass(kind, _CONTAINERS))
         self._known = {(id(item), type(item)) for item in iterables}
         loaders = [item for item in iterables if _may_be_loader(type(item))]
-        loaders.sort(key=lambda item: DataLoader not in type(item).__mro__)
-        self.preludes = {id(item): Prelude(item, model) for item in loaders[:_MOST_WATCHED]}
+        counts = Counter(map(type, loaders))  # many of one class are rather samples than loaders
+        loaders.sort(key=lambda item: (DataLoader not in type(item).__mro__, counts[type(item)]))
+        self.preludes: dict[int, Prelude] = {}
+        left = _MOST_ATTRIBUTES
+        for item in loaders:
+            if left <= 0 and len(self.preludes) >= _ALWAYS_WATCHED:
+                break
+            self.preludes[id(item)] = prelude = Prelude(item, model)
+            left -= max(prelude.attributes, _LEAST_COUNTED)
+
+    def has_missed(self, loader: Any) -> bool:
+        kind = type(loader)
+        return _may_be_loader(kind) and (id(loader), kind) in self._known and id(loader) not in self.preludes
 
     def has_part_of(self, loader: Any) -> bool:
         parts = [loader, *samplers_of(loader)]

@@ -1,6 +1,5 @@
 """The user's models and optimizers, without what Fabric, Accelerate, DDP and the compiler have wrapped them in."""
 
-import gc
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
@@ -32,7 +31,6 @@ class Trained:
         modules = (module for given in self._given.values() for module in given.modules())
         found = [module for module in modules if isinstance(module, DistributedDataParallel)]
         if numbers.keys() - {id(parameter) for model in found for parameter in model.parameters()}:
-            gc.collect()  # or a discarded one might be found on some ranks
             found += living(lambda kind: issubclass(kind, DistributedDataParallel))
         held = {model: [numbers[id(item)] for item in model.parameters() if id(item) in numbers] for model in found}
         return sorted(filter(held.__getitem__, held), key=held.__getitem__)

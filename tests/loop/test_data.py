@@ -96,6 +96,29 @@ def test_an_order_that_the_script_decides_is_kept(tmp_path, name):
     assert numbers_by_epoch(kind(tmp_path).run()) == numbers_by_epoch(kind(tmp_path).run_without_loop())
 
 
+def among_others(name, count):
+    class HasClients(SHUFFLING[name]):
+        def make_loader(self):
+            self.clients = [streaming() for _ in range(count)]
+            return super().make_loader()
+
+    return HasClients
+
+
+@pytest.mark.parametrize("name", ["stream, seeded by epoch", "own generator, seeded by epoch"])
+def test_a_loader_resumes_among_many_others(tmp_path, name):
+    assert_resumes(among_others(name, 200), tmp_path, ("epoch 0",))
+
+
+def test_among_too_many_loaders_the_resume_says_so_and_trains_on(tmp_path):
+    kind = among_others("stream, seeded by epoch", 6000)
+    kind(tmp_path).run()
+    assert kind(tmp_path).run("step 5").report.status == "verified"
+    with pytest.warns(match="holds too many loaders"), pytest.warns(match="differs from the recorded one"):
+        resumed = kind(tmp_path).run("epoch 0")
+    assert resumed.report.status == "diverged" and resumed.loop.step == 12
+
+
 def test_zipped_loaders_resume(tmp_path):
     class Zips(Script):
         def before_epoch(self, epoch):
