@@ -5,6 +5,7 @@ Each rank's thread posts where it is. One that has gone past the place, has left
 
 import json
 import secrets
+import sys
 import threading
 import time
 from collections import Counter
@@ -27,7 +28,7 @@ _SECONDS_OF_WAITING = 1800
 class Attendance:
     def __init__(self, ranks: Ranks, place: Callable[[], list[int]]) -> None:
         """`place` only ever grows, and is equal on ranks that stand at the same line of the same step."""
-        self._ranks, self._given_place, self._is_at_end = ranks, place, False
+        self._ranks, self._place = ranks, place
         self._meetings: Counter[str] = Counter()
         self._has_left = threading.Event()
         if ranks.size > 1:
@@ -35,9 +36,6 @@ class Attendance:
             self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
             self._thread = threading.Thread(target=self._keep_posting, name="lightning_det attendance", daemon=True)
             self._thread.start()
-
-    def _place(self) -> list[int]:
-        return [self._is_at_end, *([] if self._is_at_end else self._given_place())]
 
     def _keep_posting(self) -> None:
         with suppress(RuntimeError):  # the store's host has ended
@@ -65,7 +63,7 @@ class Attendance:
 
     def all_end(self) -> bool:
         """The end lies beyond every place, also the one at which another rank still waits."""
-        self._is_at_end = True
+        self._place = lambda: [sys.maxsize]
         return self.all_come("end")
 
     def _await_others(self, key: str) -> str:
