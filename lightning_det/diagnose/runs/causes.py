@@ -111,9 +111,12 @@ def batch(
         remedy = (
             "Call seed_everything(42) before the data is built, draw from the global generators, and sort file lists."
         )
-    # A generator is an attribute too, under another name for its loader.
-    suspects = {name.partition(".")[2] or name: name for name in (*attributes, *generators)}
-    return _beside(_cause("batch", summary, remedy, names, found), list(suspects.values()))
+    others = [name for name in attributes if _as_in_ledger(name) not in generators]  # a generator is an attribute too
+    return _beside(_cause("batch", summary, remedy, names, found), [*others, *generators])
+
+
+def _as_in_ledger(attribute: str) -> str:
+    return attribute.replace("train_dataloader.", "train[0].", 1).replace("train_dataloader[", "train[", 1)
 
 
 def learning_rate(finding: Finding, attributes: Sequence[str]) -> Cause:
