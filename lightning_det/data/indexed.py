@@ -15,6 +15,7 @@ from lightning_det.data.keying import PassKeys
 from lightning_det.data.loader import TRAIN, Cursor, ResumableLoader, Surroundings
 from lightning_det.data.samplers import IndexBatches, Samplers
 from lightning_det.fingerprint import fingerprint
+from lightning_det.objects.baseline import holders_in, tables_of
 from lightning_det.objects.generators import Generators
 from lightning_det.objects.keys import derive
 from lightning_det.objects.plain import NotPlainError, pack, unpack
@@ -88,9 +89,12 @@ class IndexedLoader(ResumableLoader):
     def rewind(self, epoch: int) -> None:
         self.cursor, self._is_resuming = Cursor(epoch), False
 
-    def note_change(self) -> None:
-        """The next pass starts new workers, which see the dataset as it is then."""
-        self.close()
+    def note_change(self, tables: set[int]) -> None:
+        """Persistent workers are started again if they hold a copy of what has changed, as a resume's would be."""
+        if self.loader.persistent_workers:
+            copied = holders_in(self._dataset.roots() | {"worker_init_fn": self.loader.worker_init_fn})
+            if not tables.isdisjoint(map(id, tables_of(copied).values())):
+                self.close()
         if self._latest.record:
             self._latest.record.pop("indices", None)
 

@@ -88,8 +88,8 @@ class ResumableLoader:
     def rewind(self, epoch: int) -> None:
         self.cursor = Cursor(epoch)
 
-    def note_change(self) -> None:
-        """A hook has changed the user's loader or its data."""
+    def note_change(self, tables: set[int]) -> None:
+        """A hook has changed a loader or its data. `tables` has the ids of the changed objects' attribute dicts."""
 
     def close(self) -> None:
         """Ends the pass and its workers."""

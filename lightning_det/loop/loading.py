@@ -122,7 +122,6 @@ class Loading:
             )
         source.set_before_pass = prelude.changed() if prelude and prelude.loader is loader else NOTHING
         source.wrapped, source.prelude, self._data_rank = wrapped, None, rank_of_samplers(loader)
-        # A sampler's epoch is no reason to start persistent workers again.
         changed = [place for place in source.settings.stop_watching() if not _is_samplers_epoch(*place)]
         if earlier:
             source.is_steady = source.is_steady is not False and earlier.loader is loader and not changed
@@ -133,7 +132,7 @@ class Loading:
                 self.flaw = cause
                 self._note_limit(cause, way_out)
         elif changed:
-            source.group.loaders[0].note_change()
+            source.group.loaders[0].note_change(source.settings.ids_of_tables(changed))
 
     def end_pass(self) -> None:
         if self._current:
@@ -238,4 +237,5 @@ def _counted(group: LoaderGroup, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _is_samplers_epoch(holder: str, name: Any) -> bool:
-    return name == "epoch" and holder.endswith("sampler")
+    """That is no change to the data. A dataset's own sampler, as of negative examples, is another matter."""
+    return name == "epoch" and holder.endswith("sampler") and not holder.startswith("loader.dataset.")

@@ -77,7 +77,7 @@ class Attributes:
         _ = self._changes
 
     @contextmanager
-    def watching(self, on_data_changed: Callable[[], None]) -> Iterator[None]:
+    def watching(self, on_data_changed: Callable[[set[int]], None]) -> Iterator[None]:
         self._watched = watched = Baseline(self._tables())
         loaders = holders_in({"loaders": self._data()["loaders"]}, [self._listeners()[""]])
         self._data_tables = set(map(id, tables_of(loaders).values()))
@@ -85,11 +85,11 @@ class Attributes:
         self._saving_themselves = {name for name, item in callbacks if name and "state_dict" in vars(type(item))}
         yield
         changed, self._watched = self._note_changes(), None
-        # Lightning tells samplers their epoch. That is no reason to start persistent workers again.
+        # Lightning tells samplers their epoch. That is no change to the data.
         told = {(id(vars(holder)), "epoch") for holder in loaders.values() if isinstance(holder, Sampler)}
         places = {(id(watched.tables[holder]), name) for holder, name in changed} - told
-        if any(table in self._data_tables for table, _ in places):
-            on_data_changed()
+        if tables := {table for table, _ in places} & self._data_tables:
+            on_data_changed(tables)
 
     def _note_changes(self) -> list[Place]:
         watched = self._watched

@@ -37,6 +37,9 @@ class Settings:
         self._assigned |= dict.fromkeys(changed)
         return changed
 
+    def ids_of_tables(self, places: Iterable[Place]) -> set[int]:
+        return {id(self._changes.built.tables[holder]) for holder, _ in places}
+
     def saves(self, holder: str, name: str) -> bool:
         return (holder, name) in self._assigned
 

@@ -1,5 +1,6 @@
 """Every kind of loader resumes exactly."""
 
+import os
 import random
 from dataclasses import replace
 from functools import partial
@@ -302,6 +303,28 @@ def test_resumes_inside_an_epoch(tmp_path, name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_resumes_after_an_epoch(tmp_path, name):
     assert_resumes(tmp_path, replace(RECIPES[name], save=AT_EPOCH_END), every=2)
+
+
+class Rotating(ByEpoch):
+    def set_epoch(self, epoch):
+        self.epoch, self.shift = epoch, epoch * 3
+
+
+class SetsSamplerToo(Model):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.sampler.told = self.current_epoch
+
+
+@pytest.mark.parametrize(("model", "starts"), [(SetsSamplerToo, 1), (Hardens, 3)])
+def test_persistent_workers_start_again_only_when_their_data_has_changed(tmp_path, model, starts):
+    def note_start(_):
+        (tmp_path / f"worker {os.getpid()}").touch()
+
+    options = {"num_workers": 1, "persistent_workers": True, "worker_init_fn": note_start}
+    recipe = Recipe(model, lambda: DataLoader(Rows(), BATCH, sampler=Rotating(), **options))
+    whole = train(tmp_path, recipe)
+    assert len(list(tmp_path.glob("worker *"))) == starts
+    assert_same_ending(whole, train(tmp_path, recipe, "resumed", whole.checkpoints[5]))
 
 
 def test_resumes_with_spawned_workers(tmp_path):

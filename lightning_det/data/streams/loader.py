@@ -39,7 +39,7 @@ class StreamLoader(ResumableLoader):
         self._end_pass()
         self.cursor, self._is_resuming = Cursor(epoch), False
 
-    def note_change(self) -> None:
+    def note_change(self, tables: set[int]) -> None:
         self._was_changed = True
 
     def _end_pass(self) -> None:

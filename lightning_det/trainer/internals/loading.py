@@ -195,10 +195,10 @@ class Loading:
     def note_batch_start(self) -> None:
         self._consumed_at_batch_start = self._consumed()
 
-    def note_data_changed(self) -> None:
+    def note_data_changed(self, tables: set[int]) -> None:
         for group in self.groups.values():
             for loader in group.loaders:
-                loader.note_change()
+                loader.note_change(tables)
 
     def close(self) -> None:
         for group in self.groups.values():
