@@ -1,5 +1,6 @@
 """Loaders of each kind, and what scripts do to them between passes."""
 
+import gc
 import io
 import itertools
 import random
@@ -117,6 +118,19 @@ def test_among_too_many_loaders_the_resume_says_so_and_trains_on(tmp_path):
     with pytest.warns(match="holds too many loaders"), pytest.warns(match="differs from the recorded one"):
         resumed = kind(tmp_path).run("epoch 0")
     assert resumed.report.status == "diverged" and resumed.loop.step == 12
+
+
+@pytest.mark.parametrize("name", ["stream", "stream, seeded by epoch"])
+def test_a_loader_resumes_after_the_script_has_frozen_its_objects(tmp_path, name):
+    class Freezes(SHUFFLING[name]):
+        def set_up(self):
+            gc.freeze()
+
+    try:
+        assert_resumes(Freezes, tmp_path, ("epoch 0",))
+        assert not any(item is SHUFFLING for item in gc.get_objects())
+    finally:
+        gc.unfreeze()
 
 
 def test_zipped_loaders_resume(tmp_path):
