@@ -102,7 +102,9 @@ soak: $(VENV)/ready
 	KILLS=100 $(SOAK) -m "" tests/trainer/test_kills.py
 	STOPS=100 $(SOAK) -m "" tests/trainer/test_stop_soak.py
 	PROGRAMS=3000 $(SOAK) tests/differential/test_no_harm.py
+	COMBINATIONS=500 $(SOAK) tests/trainer/test_combinations.py
 	HISTORIES=500 $(SOAK) tests/core/test_histories.py
 
 bench: $(VENV)/ready
+	$(BIN)/pip install -q transformers
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,4 +1,4 @@
-"""The examples, run as a user would run them. The others are in the tests of Horovod, packaging and `replay`."""
+"""The examples, run as a user would run them. Others are tested with Horovod, libraries, packaging and `replay`."""
 
 import re
 import sys
@@ -20,17 +20,9 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "command",
-    [
-        [EXAMPLES / "loops" / "with_fabric.py"],
-        [EXAMPLES / "loops" / "plain.py"],
-        [EXAMPLES / "distilgpt2" / "finetune.py"],
-    ],
-    ids=lambda command: command[0].stem,
-)
-def test_survives_a_kill(tmp_path, command):
-    assert_survives_a_kill(tmp_path, sys.executable, *command)
+@pytest.mark.parametrize("name", ["with_fabric.py", "plain.py"])
+def test_survives_a_kill(tmp_path, name):
+    assert_survives_a_kill(tmp_path, sys.executable, EXAMPLES / "loops" / name)
 
 
 @pytest.mark.slow

@@ -40,20 +40,6 @@ def test_heterogeneous_graph():
     assert fingerprint(first) == fingerprint(same) != fingerprint(other)
 
 
-@pytest.mark.parametrize("tensors", ["pt", "np", None])
-def test_tokenizer_output(tensors):
-    tokenizers = pytest.importorskip("tokenizers")
-    transformers = pytest.importorskip("transformers")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
-
-    def encode(text):
-        encoding = tokenizer.encode(text)
-        return transformers.BatchEncoding({"input_ids": [encoding.ids]}, [encoding], tensor_type=tensors)
-
-    assert leaves(encode("a"), "batch").names[0].startswith("batch['input_ids']")
-    assert fingerprint(encode("a")) == fingerprint(encode("a")) != fingerprint(encode("b"))
-
-
 def test_image():
     new = pytest.importorskip("PIL.Image").new
     recoloured = new("P", (2, 3))

@@ -9,7 +9,7 @@ IMPORTED_BY_A_FIT = ["s3fs", "torch._dynamo", "torch._inductor.config", "torch.d
 
 
 def pytest_configure(config):
-    """Every target loads this file, and the slow one downloads a model."""
+    """Every target loads this file."""
     if config.option.markexpr == "libraries":
         os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", LITDATA_DISABLE_VERSION_CHECK="1")
 

@@ -1,4 +1,4 @@
-"""`examples/streaming`, run as a user would run it."""
+"""The examples that need Hugging Face's libraries, run as a user would run them."""
 
 import sys
 
@@ -10,6 +10,7 @@ from tests.support.scripts import assert_survives_a_kill
 pytestmark = pytest.mark.libraries
 
 
-def test_a_shuffled_stream_with_workers_survives_a_kill(tmp_path):
-    script = REPOSITORY / "examples" / "streaming" / "train.py"
-    assert_survives_a_kill(tmp_path, sys.executable, script, HF_HOME=str(tmp_path / "cache"))
+@pytest.mark.parametrize("script", ["streaming/train.py", "distilgpt2/finetune.py"])
+def test_survives_a_kill(tmp_path, script):
+    hub = {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": str(int("distilgpt2" not in script))}
+    assert_survives_a_kill(tmp_path, sys.executable, REPOSITORY / "examples" / script, **hub)

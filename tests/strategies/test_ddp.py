@@ -16,6 +16,7 @@ from lightning_det.ranks.summation import FixedOrderSum
 from tests.core.test_agreement import attempt
 from tests.data.test_randomness import rows_by_epoch
 from tests.strategies.configurations import CONFIGURATIONS, ROWS, recipe, resumes, weighted, with_strategy
+from tests.support.cases import partly_slow
 from tests.support.data import shuffled
 from tests.support.model import Model, sha
 from tests.support.namespace import pl
@@ -24,7 +25,7 @@ from tests.support.runs import AT_VALIDATION_END, assert_resumes, train
 from tests.trainer.test_loops import Measured
 
 
-@pytest.mark.parametrize("name", CONFIGURATIONS)
+@pytest.mark.parametrize("name", partly_slow(CONFIGURATIONS))
 def test_resumes(tmp_path, name):
     on_ranks(resumes, tmp_path, name, "det_ddp")
 

@@ -30,7 +30,7 @@ TRAINERS = st.fixed_dictionaries(
 
 
 @settings(
-    max_examples=int(os.environ.get("COMBINATIONS", 60)),
+    max_examples=int(os.environ.get("COMBINATIONS", 30)),
     derandomize=True,
     database=None,
     deadline=None,

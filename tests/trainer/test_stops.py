@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.cases import partly_slow
 from tests.support.data import shuffled, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
@@ -37,7 +38,9 @@ def assert_extends(root, recipe, source):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("limit", [{"max_steps": 6}, {"max_steps": 7}, {"max_steps": 8}, {"max_epochs": 2}], ids=str)
+@pytest.mark.parametrize(
+    "limit", partly_slow([{"max_steps": 7}, {"max_steps": 6}, {"max_epochs": 2}, {"max_steps": 8}]), ids=str
+)
 @pytest.mark.parametrize("save", [{"every_n_train_steps": 1}, AT_EPOCH_END, None], ids=["step", "epoch", "after fit"])
 def test_a_run_that_a_limit_ended_is_extended(tmp_path, model, limit, save):
     recipe = Recipe(MODELS[model], val=validation, save=save, trainer={"val_check_interval": 2})

@@ -1,0 +1,8 @@
+"""Keeps a wide matrix of cases within the time of `make test`."""
+
+import pytest
+
+
+def partly_slow(cases):
+    """Every second case runs under `make test-slow`."""
+    return [pytest.param(case, marks=[pytest.mark.slow] * (number % 2)) for number, case in enumerate(cases)]
