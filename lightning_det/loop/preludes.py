@@ -1,7 +1,8 @@
 """What the script does to a loader before a pass. A resume runs that code again before it is given the loader."""
 
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,7 +62,7 @@ class EarlierLoaders:
 
     def __init__(self, model: Any) -> None:
         iterables = living(lambda kind: hasattr(kind, "__iter__") and not issubclass(kind, _CONTAINERS))
-        self._known = {(id(item), type(item)) for item in iterables}
+        self._known = {id(item): _reference_to(item) for item in iterables}
         loaders = [item for item in iterables if _may_be_loader(type(item))]
         counts = Counter(map(type, loaders))  # many of one class are rather samples than loaders
         loaders.sort(key=lambda item: (DataLoader not in type(item).__mro__, counts[type(item)]))
@@ -73,15 +74,25 @@ class EarlierLoaders:
             self.preludes[id(item)] = prelude = Prelude(item, model)
             left -= max(prelude.attributes, _LEAST_COUNTED)
 
+    def _was_there(self, value: Any) -> bool:
+        return id(value) in self._known and self._known[id(value)]() is value
+
     def has_missed(self, loader: Any) -> bool:
-        kind = type(loader)
-        return _may_be_loader(kind) and (id(loader), kind) in self._known and id(loader) not in self.preludes
+        return _may_be_loader(type(loader)) and self._was_there(loader) and id(loader) not in self.preludes
 
     def has_part_of(self, loader: Any) -> bool:
         parts = [loader, *samplers_of(loader)]
         if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
             parts.append(loader.dataset)
-        return any((id(part), type(part)) in self._known for part in parts)
+        return any(map(self._was_there, parts))
+
+
+def _reference_to(value: Any) -> Callable[[], Any]:
+    """An id alone would pass to the next object that is made once this one is freed."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 @per_class

@@ -141,6 +141,22 @@ def test_zipped_loaders_resume(tmp_path):
     assert_resumes(Zips, tmp_path)
 
 
+def test_a_new_iterator_at_the_address_of_an_earlier_one_is_new(tmp_path):
+    class Replaces(Script):
+        def make_loader(self):
+            return zip([], strict=True)
+
+        def before_epoch(self, epoch):
+            rows = [iter(DataLoader(Rows(), 2, True))]
+            del self.loader
+            self.loader = zip(*rows, strict=True)
+
+        def forward(self, batch):
+            return super().forward(batch[0])
+
+    assert_resumes(Replaces, tmp_path, ("epoch 0",))
+
+
 def test_one_iterator_serves_all_epochs(tmp_path):
     class Endless(Script):
         def train(self, loop):
