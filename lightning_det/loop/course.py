@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -109,11 +110,15 @@ class Course:
             self._position.counts = counts
             self._position.phases.enter(phase)
 
-    def epochs(self, count: int) -> Iterator[int]:
-        position = self._position
+    def epochs(self, count: int, caller: FrameType) -> Iterator[int]:
         self._leave_epoch()
         training, self._open_epochs = self._started(), (this := object())
         self._has_epochs, self.may_load = True, False
+        with training.script_data.following(caller):
+            yield from self._epochs(count, training, this)
+
+    def _epochs(self, count: int, training: Training, this: object) -> Iterator[int]:
+        position = self._position
         if position.epoch == count and not (self._saved.is_in_pass or self._saved.is_in_epoch):
             self._restore_outside_pass()  # the script's code after these epochs is yet to run
         while position.epoch < count:
@@ -140,11 +145,11 @@ class Course:
         loaded, self._at_break = training.run.resuming.loaded, None
         training.body.forget_save()
         if self._saved.is_in_pass and self._saved.is_in_epoch and loaded:
-            training.generators.go_before_pass(loaded.snapshot["generators"], 0)
+            training.go_before_pass_number(0)
         else:
             self._restore_outside_pass()
         self._position.begin_epoch()
-        training.generators.begin_epoch()
+        training.begin_epoch()
         training.loading.begin_epoch(loaded.snapshot["data"] if loaded else {})
 
     def _leave_epoch(self) -> None:
@@ -203,9 +208,9 @@ class Course:
 
     def _skip_pass(self, training: Training, loader: Any) -> None:
         self._position.skip_pass()
-        if (counts := self._position.counts).is_in_epoch and (loaded := training.run.resuming.loaded):
-            training.loading.number_of(loader)
-            training.generators.go_before_pass(loaded.snapshot["generators"], counts.passes_in_epoch)
+        if (counts := self._position.counts).is_in_epoch and training.run.resuming.loaded:
+            training.loading.place_of(loader)
+            training.go_before_pass_number(counts.passes_in_epoch)
 
     def _begin_pass(self, training: Training, loader: Any) -> Iterator[Any]:
         position, resuming, is_resumed = self._position, training.run.resuming, self._is_at_saved_pass()

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -99,8 +100,8 @@ class DeterministicLoop:
         self._require_context("epochs()")
         if not hasattr(n, "__index__") or n < 0:
             raise ValueError(f"epochs takes the whole run's number of epochs, an integer of 0 or more, not {n!r}.")
-        left = max(operator.index(n) - self._position.epoch, 0)
-        return _Series(lambda: self._checked("epochs()", self._course.epochs(n)), lambda: left)
+        left, caller = max(operator.index(n) - self._position.epoch, 0), sys._getframe(1)
+        return _Series(lambda: self._checked("epochs()", self._course.epochs(n, caller)), lambda: left)
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """The loader's batches, from the restored position on. A step is recorded when the loop's body ends."""

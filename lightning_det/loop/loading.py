@@ -13,8 +13,10 @@ from lightning_det.data.kinds import limits_of
 from lightning_det.data.loader import TRAIN, Surroundings
 from lightning_det.data.loader_group import LoaderGroup
 from lightning_det.ledger.ignored import Ignored
+from lightning_det.loop.loader_numbers import LoaderNumbers
 from lightning_det.loop.position import Position
 from lightning_det.loop.preludes import NOTHING, EarlierLoaders, Prelude, keeping
+from lightning_det.loop.script_data import ScriptData
 from lightning_det.loop.wrapped_loaders import Unwrapped, rank_of_samplers, unwrapped
 from lightning_det.objects.generators import Generators, digest
 from lightning_det.ranks.group import Ranks
@@ -23,7 +25,7 @@ from lightning_det.state.settings import Settings
 
 @dataclass
 class _Source:
-    """The loader of an epoch's first pass, or of a later pass over another one."""
+    """One of the script's loaders, or the series of those that it builds anew for one place in the epoch."""
 
     group: LoaderGroup
     settings: Settings
@@ -43,12 +45,16 @@ class Loading:
         seeding: Seeding,
         ranks: Ranks,
         ignored: Ignored,
+        script_data: ScriptData,
+        numbers: LoaderNumbers,
         note_limit: Callable[[str, str], None],
         warn: Callable[[str], None],
     ) -> None:
         self._model, self._position, self._seeding, self._ranks = model, position, seeding, ranks
         self._ignored, self._note_limit, self._warn = ignored, note_limit, warn
+        self._script_data, self._numbers = script_data, numbers
         self._sources: dict[int, _Source] = {}
+        self._places_to_confirm: set[int] = set()
         self._of_epoch: list[Any] = []
         self._current: _Source | None = None
         self._earlier: EarlierLoaders | None = None
@@ -62,7 +68,7 @@ class Loading:
             surroundings = Surroundings(TRAIN, self._seeds, self._model, self._ranks.rank == 0, is_ignored)
             # Accelerate may read for all ranks, and one batch ahead.
             group = LoaderGroup(surroundings, look_back=2 * self._ranks.size + 3)
-            self._sources[number] = _Source(group, Settings(self._seeding.seeds.device, [self._model]))
+            self._sources[number] = _Source(group, Settings(self._seeding.seeds.device))
         return self._sources[number]
 
     def _seeds(self) -> Seeds:
@@ -79,26 +85,31 @@ class Loading:
         for source in self._sources.values():
             source.prelude = Prelude(source.wrapped.loader, self._model) if source.wrapped else None
 
-    def number_of(self, given: Any) -> int:
-        """Called once for each pass, skipped or not."""
+    def place_of(self, given: Any) -> int:
+        """Among the epoch's loaders. Called once for each pass, skipped or not."""
         loader = unwrapped(given)[0].loader
         self._of_epoch = [*self._of_epoch, loader] if self._position.counts.is_in_epoch else [loader]
-        return next(number for number, item in enumerate(self._of_epoch) if item is loader)
+        return next(place for place, item in enumerate(self._of_epoch) if item is loader)
 
     def batches(
         self, given: Any, resume: Callable[[], None] | None, saved: Any, confirm: Callable[[Any], None]
     ) -> Iterator[Any]:
         """With `resume`, goes on inside the pass that the `saved` state has. `confirm` gets a later restore's check."""
-        (wrapped, shown), number = unwrapped(given), self.number_of(given)
-        self._current = source = self._source(number)
+        (wrapped, shown), place = unwrapped(given), self.place_of(given)
+        self._current = source = self._source(number := self._numbers.number_of(wrapped.loader, place))
+        was_given_before = bool(source.wrapped and source.wrapped.loader is wrapped.loader)
+        self._script_data.begin_pass(wrapped.loader, was_given_before=was_given_before)
         wrapped.prepare(self._ranks)
         self._attach(source, wrapped)
         if resume and (own := saved.get(number)):
             wrapped.load_state_dict(own["wrapper"])
             source.settings.load_state_dict(own["settings"])
             source.next_epoch = own["next_epoch"] - 1
-        elif source.stored:
+        elif place in self._places_to_confirm:  # by the place, since ranks may choose other loaders for it
             confirm(partial(self._restore_between_passes, source))
+        else:
+            self._restore_between_passes(source, thorough=False)
+        self._places_to_confirm.discard(place)
         epoch = self._position.epoch_of_pass
         source.next_epoch = max(source.next_epoch, epoch) + 1
 
@@ -106,6 +117,7 @@ class Loading:
             if resume:
                 self._is_resuming_pass = True
                 resume()
+                self._places_to_confirm.discard(place)
             self._seeding.open_pass(source.group, self._position.counts.all_passes - 1)
             return _counted(source.group, iter(source.group.loaders[0]))
 
@@ -125,9 +137,12 @@ class Loading:
         changed = [place for place in source.settings.stop_watching() if not _is_samplers_epoch(*place)]
         if earlier:
             source.is_steady = source.is_steady is not False and earlier.loader is loader and not changed
+        else:  # the script may have changed it by now, and otherwise in a resume than in the first run
+            source.settings.count_from(self._script_data.as_built)
+            source.group.surroundings.as_built[0] = self._script_data.as_built
         if not (earlier and earlier.loader is loader):
             source.group.attach([loader])
-            source.settings.follow({"loader": loader})
+            source.settings.follow({"loader": loader}, [self._model])
             for cause, way_out in limits_of(loader, self._model, self._warn):
                 self.flaw = cause
                 self._note_limit(cause, way_out)
@@ -154,7 +169,8 @@ class Loading:
 
     def _restore_between_passes(self, source: _Source, *, thorough: bool) -> Confirmation:
         """The last pass can be compared only with a loader that the script is known to leave alone."""
-        assert source.wrapped
+        if not (source.wrapped and source.stored):
+            return Confirmation()
         loader, found = source.wrapped.loader, Confirmation()
         has_lasted = not self._earlier or self._earlier.has_part_of(loader)
         stored = self._take_stored(source)
@@ -204,6 +220,7 @@ class Loading:
         }
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
+        self._places_to_confirm = {number for number in state if number >= 0}
         for number, stored in state.items():
             self._source(number).stored = stored
 

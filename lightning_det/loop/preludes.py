@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_det.loop.wrapped_loaders import samplers_of
+from lightning_det.loop.wrapped_loaders import lasting_parts_of
 from lightning_det.objects.baseline import Baseline, holders_in, tables_of
 from lightning_det.objects.generators import digest, preserved
 from lightning_det.objects.living import living
@@ -81,10 +81,7 @@ class EarlierLoaders:
         return _may_be_loader(type(loader)) and self._was_there(loader) and id(loader) not in self.preludes
 
     def has_part_of(self, loader: Any) -> bool:
-        parts = [loader, *samplers_of(loader)]
-        if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
-            parts.append(loader.dataset)
-        return any(map(self._was_there, parts))
+        return any(map(self._was_there, lasting_parts_of(loader)))
 
 
 def _reference_to(value: Any) -> Callable[[], Any]:

@@ -27,7 +27,6 @@ class TrainingGenerators:
         self._before_passes.append(self._generators.state_dict())
 
     def go_before_pass(self, saved: dict[str, Any], number: int) -> None:
-        """The script's code before that pass runs again, and must draw what it drew."""
         self._generators.set_states(saved["before_passes"][number]["states"])
 
     @contextmanager

@@ -19,10 +19,13 @@ from lightning_det.ledger.store import DEFAULT_FOLDER, Store
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.loop.body import Body
 from lightning_det.loop.host import LoopHost
+from lightning_det.loop.loader_numbers import LoaderNumbers
 from lightning_det.loop.loading import Loading
 from lightning_det.loop.position import Position
 from lightning_det.loop.rewinding import TrainingGenerators, TrainingModes
+from lightning_det.loop.script_data import ScriptData
 from lightning_det.loop.trained import Trained
+from lightning_det.loop.variables import Variables
 from lightning_det.loop.wording import reworded
 from lightning_det.objects.generators import preserved
 from lightning_det.ranks.ddp import fix_order_of_sums, limit_of_hook
@@ -39,7 +42,7 @@ from lightning_det.state.tracked import Tracked
 from lightning_det.state.unsaved import UnsavedScalars
 
 # The script's code before a pass may read these, so a resume inside the pass gives them back ahead of the rest.
-_READ_BEFORE_PASS = ("settings", "tracked", "modes")
+_READ_BEFORE_PASS = ("settings", "tracked", "modes", "loader_numbers")
 
 
 class Training:
@@ -53,8 +56,11 @@ class Training:
         seeding, tensors = Seeding(None, ranks, ranks.rank, device), Tensors(model, lambda: trained.optimizers)
         generators = ModelGenerators(lambda: {"": model, "optimizers": trained.optimizers}, device, messages.warn)
         gradients = Gradients(tensors, lambda: False)
+        variables = Variables([model, *trained.optimizers])
+        self.script_data, numbers = ScriptData(variables, position, device), LoaderNumbers(variables)
+        ignored = Ignored(options.ignore)
         self.loading = Loading(
-            model, position, seeding, ranks, Ignored(options.ignore), verdict.note_limit, messages.warn
+            model, position, seeding, ranks, ignored, self.script_data, numbers, verdict.note_limit, messages.warn
         )
         self._ddp_models = trained.find_ddp_models() if ranks.size > 1 else []
         self.host = LoopHost(options, tensors, self.loading, self._ddp_models, device, ranks.size)
@@ -93,6 +99,8 @@ class Training:
             **{f"ddp {number}": _state_of(each, gradients) for number, each in enumerate(self._ddp_models)},
             "dtensor": DTensorSeeding(device),
             "generators": self.generators,
+            "script_data": self.script_data,
+            "loader_numbers": numbers,
             "data": self.loading,
         }
         for name, component in components.items():
@@ -110,7 +118,19 @@ class Training:
         """For a resume inside a pass, before the script's code that leads to it."""
         assert self.run.resuming.loaded
         saved = self.run.resuming.loaded.snapshot
-        self.run.components.restore({name: saved[name] for name in _READ_BEFORE_PASS})
+        self.run.components.restore({name: saved[name] for name in _READ_BEFORE_PASS if name in saved})
+
+    def go_before_pass_number(self, number: int) -> None:
+        """The script's code before that pass of the epoch runs again, and must find what it found."""
+        loaded = self.run.resuming.loaded
+        assert loaded
+        self.generators.go_before_pass(loaded.snapshot["generators"], number)
+        if "script_data" in loaded.snapshot and loaded.is_own:
+            self.script_data.go_before_pass(loaded.snapshot["script_data"], number)
+
+    def begin_epoch(self) -> None:
+        self.generators.begin_epoch()
+        self.script_data.begin_epoch()
 
     def restore(self) -> None:
         for parameter in self._tensors.parameters()[1]:
@@ -135,6 +155,7 @@ class Training:
 
     def end_pass(self) -> None:
         self.loading.end_pass()
+        self.script_data.end_pass()
         self._settings.watch()
         if self._position.counts.is_in_epoch:
             self.generators.end_pass()
@@ -142,7 +163,12 @@ class Training:
     @contextmanager
     def validating(self) -> Iterator[None]:
         """Its loaders may share generators with training's."""
-        with self.generators.set_aside(), preserved(self.loading.generators().values()), self.run.validating():
+        with (
+            self.generators.set_aside(),
+            self.script_data.set_aside(),
+            preserved(self.loading.generators().values()),
+            self.run.validating(),
+        ):
             yield
 
     def entry(self, flaw: str | None) -> Entry:

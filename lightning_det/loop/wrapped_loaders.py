@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_det.loop import fabric
 from lightning_det.objects.members import attributes_of, is_from
@@ -170,6 +170,12 @@ def samplers_of(holder: Any) -> list[Any]:
             inner = [] if hasattr(sampler, "set_epoch") else samplers_of(sampler)
             found |= {id(item): item for item in (sampler, *inner)}
     return list(found.values())
+
+
+def lasting_parts_of(loader: Any) -> list[Any]:
+    """Those that carry something from pass to pass, and that a new loader may be built around."""
+    is_stream = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+    return [loader, *samplers_of(loader), *([loader.dataset] if is_stream else [])]
 
 
 def rank_of_samplers(loader: Any) -> int | None:

@@ -94,13 +94,13 @@ def _captured_by(function: Any) -> Iterator[Member]:
         yield ".__defaults__", (getattr, "__defaults__"), function.__defaults__
     if _is_users(function):
         scope = function.__globals__
-        for name in filter(scope.__contains__, _names_in(function.__code__)):
+        for name in filter(scope.__contains__, names_in(function.__code__)):
             yield f".{name}", (_read, functools.partial(scope.get, name)), scope[name]
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in _names_in(item))
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in names_in(item))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 

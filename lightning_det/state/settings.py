@@ -1,24 +1,34 @@
 """Attributes that a script assigns between its passes over the data. A resume runs only the last of that code again."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from lightning_det.objects.baseline import Baseline, Place, holders_in, tables_of
+from lightning_det.objects.baseline import ITEMS, SCALARS, Baseline, Place, holders_in, owner_of, tables_of
 from lightning_det.objects.changes import Changes
 
 
 class Settings:
-    def __init__(self, device: torch.device, skipped: Iterable[Any] = ()) -> None:
-        self._device, self._skipped = device, list(skipped)
+    def __init__(self, device: torch.device, most_in_a_dict: float = float("inf")) -> None:
+        """A dict in which more objects are assigned is taken for a cache. Its owner then stays as it was built."""
+        self._device, self._most_in_a_dict = device, most_in_a_dict
         self._changes = Changes(Baseline({}), device)
         self._watched: Baseline | None = None
         self._assigned: dict[Place, None] = {}
 
-    def follow(self, roots: Mapping[str, Any]) -> None:
+    @property
+    def as_built(self) -> Baseline:
+        return self._changes.built
+
+    def count_from(self, as_built: Baseline) -> None:
+        """Before `follow`, for objects that have changed since then."""
+        self._changes = Changes(as_built, self._device)
+
+    def follow(self, roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> None:
         """What is known of the objects that the earlier roots had too is kept."""
-        earlier, tables = self._changes.built, tables_of(holders_in(roots, self._skipped))
+        earlier, tables = self.as_built, tables_of(holders_in(roots, skipped))
         self._changes = Changes(Baseline(tables).note_as_built(earlier), self._device)
         self._assigned = {
             place: None for place in self._assigned if tables.get(place[0]) is earlier.tables.get(place[0])
@@ -46,6 +56,9 @@ class Settings:
     def state_dict(self) -> dict[Place, Any]:
         self._note_changes()
         values = {place: self._changes.built.now(place) for place in self._assigned}
+        counts = Counter(holder for (holder, _), value in values.items() if type(value) not in SCALARS)
+        caching = {owner_of(name) for name in counts if name.endswith(ITEMS) and counts[name] > self._most_in_a_dict}
+        values = {place: value for place, value in values.items() if owner_of(place[0]) not in caching}
         return self._changes.pack(values, frugal=values).of_whole_objects()
 
     def load_state_dict(self, state: dict[Place, Any]) -> None:

@@ -97,22 +97,26 @@ def test_an_order_that_the_script_decides_is_kept(tmp_path, name):
     assert numbers_by_epoch(kind(tmp_path).run()) == numbers_by_epoch(kind(tmp_path).run_without_loop())
 
 
-def among_others(name, count):
-    class HasClients(SHUFFLING[name]):
-        def make_loader(self):
-            self.clients = [streaming() for _ in range(count)]
-            return super().make_loader()
-
-    return HasClients
-
-
 @pytest.mark.parametrize("name", ["stream, seeded by epoch", "own generator, seeded by epoch"])
 def test_a_loader_resumes_among_many_others(tmp_path, name):
-    assert_resumes(among_others(name, 200), tmp_path, ("epoch 0",))
+    class HasClients(SHUFFLING[name]):
+        def make_loader(self):
+            self.clients = [streaming() for _ in range(200)]
+            return super().make_loader()
+
+    assert_resumes(HasClients, tmp_path, ("epoch 0",))
 
 
 def test_among_too_many_loaders_the_resume_says_so_and_trains_on(tmp_path):
-    kind = among_others("stream, seeded by epoch", 6000)
+    class Batched(Stream):  # DataLoaders are watched first
+        def __iter__(self):
+            return iter(torch.stack(list(super().__iter__())).split(2))
+
+    kind = reading(
+        Batched,
+        set_up=lambda self: setattr(self, "clients", [DataLoader([]) for _ in range(6000)]),
+        **each_epoch(lambda self, epoch: self.loader.generator.seed(epoch)),
+    )
     kind(tmp_path).run()
     assert kind(tmp_path).run("step 5").report.status == "verified"
     with pytest.warns(match="holds too many loaders"), pytest.warns(match="differs from the recorded one"):
@@ -124,6 +128,7 @@ def test_among_too_many_loaders_the_resume_says_so_and_trains_on(tmp_path):
 def test_a_loader_resumes_after_the_script_has_frozen_its_objects(tmp_path, name):
     class Freezes(SHUFFLING[name]):
         def set_up(self):
+            gc.collect()  # or earlier tests' loaders would be frozen too
             gc.freeze()
 
     try:

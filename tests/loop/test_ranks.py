@@ -48,6 +48,26 @@ def test_a_save_on_one_rank_alone_is_an_error_that_shows_the_fix(tmp_path, then)
     assert "called on rank 0, but not on all 3 ranks" in error and "if rank == 0:" in error
 
 
+class ChoosesByRank(Plain):
+    """In the second epoch, some ranks come back to their first stream and one takes up another."""
+
+    def before_epoch(self, epoch):
+        self.loader = self.streams[epoch * rank() % 2]
+
+    def train(self, loop):
+        self.streams = [DataLoader(Stream(seed=10 * rank() + number), 2) for number in range(2)]
+        super().train(loop)
+
+
+def resume_with_other_loaders(folder):
+    whole, resumed = ChoosesByRank(folder).run(), ChoosesByRank(folder).run("epoch 0")
+    return resumed.report.status, resumed.weights == whole.weights
+
+
+def test_ranks_may_take_turns_with_their_loaders_differently(tmp_path):
+    assert on_ranks(resume_with_other_loaders, tmp_path) == [("verified", True)] * 3
+
+
 class FirstRankIsBusy(Plain):
     epochs = 2
 

@@ -91,7 +91,7 @@ class Carried:
 
 
 def is_opaque_iterator(value: Any) -> bool:
-    return isinstance(value, Iterator) and not isinstance(value, IOBase)
+    return issubclass(type(value), Iterator) and not issubclass(type(value), IOBase)
 
 
 def _is_shared(value: Any) -> bool:

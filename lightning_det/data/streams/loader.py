@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.loader import Cursor, ResumableLoader, Surroundings
 from lightning_det.data.streams.carried import is_opaque_iterator
@@ -30,7 +32,8 @@ class StreamLoader(ResumableLoader):
         self._left: dict[str, Any] | None = None
         # An iterator that goes on from pass to pass is at its position only after all earlier ones.
         self._earlier: list[dict[str, Any]] = []
-        self._is_an_iterator = is_opaque_iterator(loader) and not (attributes_of(loader) or has_state(loader))
+        shows_position = has_state(loader) or (attributes_of(loader) and not isinstance(loader, _BaseDataLoaderIter))
+        self._is_an_iterator = is_opaque_iterator(loader) and not shows_position
 
     def generators(self) -> Generators:
         return {f"{self.name}.{name}": generator for name, generator in self._stream.carried.generators().items()}
