@@ -49,7 +49,8 @@ $(VENV)/old/ready: $(VENV)/ready
 ANY_LIGHTNING = differential fingerprint kernels layout ledger objects upstream imports \
 	core/test_histories.py core/test_run.py data/test_later_fits.py ranks/test_exit.py trainer/test_kills.py \
 	diagnose/test_non_finite.py diagnose/test_shadow.py diagnose/test_stored.py diagnose/test_trace.py \
-	loop/test_control_flow.py loop/test_data.py loop/test_divergence.py loop/test_resuming.py test_docs.py test_examples.py
+	loop/test_control_flow.py loop/test_data.py loop/test_divergence.py loop/test_resuming.py \
+	loop/test_script_data.py test_docs.py test_examples.py
 
 test-old: $(VENV)/old/ready
 	PYTHONPATH=$(abspath $(<D)) LIGHTNING=lightning.pytorch $(PYTEST) $(ANY_LIGHTNING:%=--ignore tests/%)

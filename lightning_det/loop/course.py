@@ -142,15 +142,14 @@ class Course:
             raise RuntimeError(_SUPERSEDED.format(name))
 
     def _begin_epoch(self, training: Training) -> None:
-        loaded, self._at_break = training.run.resuming.loaded, None
+        self._at_break = None
         training.body.forget_save()
-        if self._saved.is_in_pass and self._saved.is_in_epoch and loaded:
+        if self._saved.is_in_pass and self._saved.is_in_epoch and self._loaded:
             training.go_before_pass_number(0)
         else:
             self._restore_outside_pass()
         self._position.begin_epoch()
         training.begin_epoch()
-        training.loading.begin_epoch(loaded.snapshot["data"] if loaded else {})
 
     def _leave_epoch(self) -> None:
         """A run that stops inside a pass goes on there, unless its code after the pass has changed something."""

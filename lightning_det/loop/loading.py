@@ -78,12 +78,15 @@ class Loading:
         return replace(seeds, data_rank=by_seed if self._data_rank is None else self._data_rank)
 
     def begin_epoch(self, resumed: dict[int, Any]) -> None:
-        """`resumed` is the saved state, in the epoch that a resume begins with."""
+        """`resumed` is the saved state, where a resume begins inside this epoch."""
         self._of_epoch = []
-        if any("ended" in stored["position"] for stored in resumed.values()):
-            self._earlier = EarlierLoaders(self._model)
+        self._note_earlier_loaders(resumed)
         for source in self._sources.values():
             source.prelude = Prelude(source.wrapped.loader, self._model) if source.wrapped else None
+
+    def _note_earlier_loaders(self, saved: dict[int, Any]) -> None:
+        if not self._earlier and any("ended" in stored["position"] for stored in saved.values()):
+            self._earlier = EarlierLoaders(self._model)
 
     def place_of(self, given: Any) -> int:
         """Among the epoch's loaders. Called once for each pass, skipped or not."""
@@ -221,6 +224,7 @@ class Loading:
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
         self._places_to_confirm = {number for number in state if number >= 0}
+        self._note_earlier_loaders(state)
         for number, stored in state.items():
             self._source(number).stored = stored
 

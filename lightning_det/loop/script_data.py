@@ -3,7 +3,8 @@
 A resume gives that back before the script's code ahead of the pass runs again, which may build on it.
 """
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -15,15 +16,19 @@ from lightning_det.loop.position import Position
 from lightning_det.loop.variables import Variables
 from lightning_det.objects.baseline import Baseline
 from lightning_det.objects.generators import Generators, digest, preserved
+from lightning_det.objects.members import attributes_of
 from lightning_det.objects.search import is_private_generator, walk
 from lightning_det.state.settings import Settings
 
 _MOST_IN_A_DICT = 64
+_DEEPEST_WRAPPING = _MOST_WRAPPED = 16
 
 
 class ScriptData:
-    def __init__(self, variables: Variables, position: Position, device: torch.device) -> None:
-        self._variables, self._position = variables, position
+    def __init__(
+        self, variables: Variables, position: Position, device: torch.device, note_limit: Callable[[str, str], None]
+    ) -> None:
+        self._variables, self._position, self._note_limit = variables, position, note_limit
         self._settings = Settings(device, _MOST_IN_A_DICT)
         self._generators: Generators = {}
         self._digests: dict[str, int] | None = None  # while it watches
@@ -91,6 +96,11 @@ class ScriptData:
         is_new = not (was_given_before or self._variables.name_of(loader))
         if is_new and is_opaque_iterator(loader) and self._position.counts.is_in_epoch:
             self._watch()
+            if _reads_from_persistent_workers(loader):
+                self._note_limit(
+                    "loop.batches was given an iterator, such as a zip, that hides a loader with persistent workers",
+                    "Pass the loader itself, or set persistent_workers=False",
+                )
 
     def end_pass(self) -> None:
         if self._position.counts.is_in_epoch:
@@ -119,3 +129,14 @@ class ScriptData:
         self._before_passes = list(state["before_passes"])
         if state["now"]:
             self._go_to(state["now"])
+
+
+def _reads_from_persistent_workers(iterator: Any) -> bool:
+    """Only the collector can tell what Python's own iterators hold."""
+    level = [iterator]
+    for _ in range(_DEEPEST_WRAPPING):
+        if any(attributes_of(item).get("_persistent_workers") for item in level):
+            return True
+        level = [item for item in gc.get_referents(*level) if type(item) is tuple or is_opaque_iterator(item)]
+        del level[_MOST_WRAPPED:]
+    return False

@@ -57,7 +57,10 @@ class Training:
         generators = ModelGenerators(lambda: {"": model, "optimizers": trained.optimizers}, device, messages.warn)
         gradients = Gradients(tensors, lambda: False)
         variables = Variables([model, *trained.optimizers])
-        self.script_data, numbers = ScriptData(variables, position, device), LoaderNumbers(variables)
+        self.script_data, numbers = (
+            ScriptData(variables, position, device, verdict.note_limit),
+            LoaderNumbers(variables),
+        )
         ignored = Ignored(options.ignore)
         self.loading = Loading(
             model, position, seeding, ranks, ignored, self.script_data, numbers, verdict.note_limit, messages.warn
@@ -131,6 +134,8 @@ class Training:
     def begin_epoch(self) -> None:
         self.generators.begin_epoch()
         self.script_data.begin_epoch()
+        loaded = self.run.resuming.loaded
+        self.loading.begin_epoch(loaded.snapshot["data"] if loaded else {})
 
     def restore(self) -> None:
         for parameter in self._tensors.parameters()[1]:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_det.data.streams.carried import is_opaque_iterator
+from lightning_det.loop.fabric import is_fabric_loader
 from lightning_det.objects.members import attributes_of, builtin_base, is_users_class, names_in, per_class
 from lightning_det.objects.search import Path, walk
 
@@ -64,7 +65,7 @@ class Variables:
         return self._found[id(value)][0] if id(value) in self._found else None
 
     def data(self) -> dict[str, Any]:
-        return {name: value for name, value, _ in self._found.values() if _is_data(type(value))}
+        return {name: value for name, value, _ in self._found.values() if _is_data(value)}
 
     def not_data(self) -> list[Any]:
         """What holds a loader, as a trainer's `self` does, is the script, even where the loader points back at it."""
@@ -86,15 +87,19 @@ def _variables_of(frame: FrameType) -> SimpleNamespace:
 def _reachable(variables: SimpleNamespace, skipped: list[Any]) -> Iterator[tuple[str, Any, Any]]:
     """Data and iterators. The walk passes over a DataLoader's iterators, so they are taken from their holders."""
     for name, value, path in walk({"": variables}, skipped):
-        if _is_data(type(value)) or is_opaque_iterator(value):
+        if _is_data(value) or is_opaque_iterator(value):
             yield name, value, path.steps
         elif issubclass(type(value), SimpleNamespace) or is_users_class(type(value)):
             held = [(key, item) for key, item in list(attributes_of(value).items()) if is_opaque_iterator(item)]
             yield from ((f"{name}.{key}".lstrip("."), item, (*path.steps, (getattr, key))) for key, item in held)
 
 
+def _is_data(value: Any) -> bool:
+    return _is_data_class(type(value)) or is_fabric_loader(value)
+
+
 @per_class
-def _is_data(kind: type) -> bool:
+def _is_data_class(kind: type) -> bool:
     if not {DataLoader, Dataset, Sampler}.isdisjoint(kind.__mro__):
         return True
     is_iterable = hasattr(kind, "__iter__") and not (builtin_base(kind) or issubclass(kind, nn.Module))

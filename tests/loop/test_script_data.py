@@ -8,11 +8,12 @@ from itertools import islice
 
 import pytest
 import torch
+from lightning_fabric import Fabric
 from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandomSampler
 
 from lightning_det import DivergenceError
 from tests.loop.script import Rows, Script, Stream, assert_resumes, numbers_by_epoch
-from tests.loop.test_data import each_epoch, raise_level, reading, rebuilding, streaming, with_generator
+from tests.loop.test_data import each_epoch, raise_level, reading, rebuilding, sharded, streaming, with_generator
 
 
 def holding(*makers, gives, **members):
@@ -115,6 +116,44 @@ class TwoPasses(holding(with_generator, streaming, gives=in_turns)):
 
 def test_a_pass_that_the_resume_skips_has_still_moved_its_loader(tmp_path):
     assert_resumes(TwoPasses, tmp_path, ("step 6",))
+
+
+def test_a_second_series_of_epochs_goes_on_with_the_loaders_of_the_first(tmp_path):
+    class TwoStages(Script):
+        def train(self, loop):
+            first = streaming()
+            for epoch in loop.epochs(1):
+                self.train_on(map(torch.clone, first), epoch)
+            second = with_generator()
+            first.dataset.rows.level += 1
+            for epoch in loop.epochs(3):
+                self.train_on(map(torch.cat, zip(first, second, strict=True)), epoch)
+
+        def train_on(self, batches, epoch):
+            for batch in self.loop.batches(batches):
+                self.step(batch)
+            self.save(f"epoch {epoch}")
+
+    assert_resumes(TwoStages, tmp_path, ("epoch 0", "epoch 1"))
+
+
+def test_zipped_loaders_of_fabric_go_on_counting_their_epochs(tmp_path):
+    def make():
+        return Fabric(accelerator="cpu").setup_dataloaders(sharded())
+
+    zipping = holding(make, make, gives=lambda _, *both: map(torch.cat, zip(*both, strict=True)))
+    assert_resumes(zipping, tmp_path, ("epoch 1",))
+
+
+def test_hidden_persistent_workers_are_named_and_the_resume_trains_on(tmp_path):
+    def make():
+        return DataLoader(Rows(), 2, num_workers=1, persistent_workers=True)
+
+    kind = holding(make, gives=lambda _, loader: map(torch.clone, islice(loader, 4)))
+    with pytest.warns(match="hides a loader with persistent workers"):
+        kind(tmp_path).run()
+    with pytest.warns(match="lightning_det"):
+        assert kind(tmp_path).run("epoch 1").report.status == "diverged"
 
 
 def for_ever(loader):
