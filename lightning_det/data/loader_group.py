@@ -10,6 +10,7 @@ from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.indexed import IndexedLoader
 from lightning_det.data.kinds import resumable
 from lightning_det.data.loader import Cursor, ResumableLoader, Surroundings
+from lightning_det.data.streams.carried import packed_states, set_packed_states
 from lightning_det.objects.generators import Generators, skip_one
 
 # Lightning may hold one prefetched batch, and one more whose step has not begun.
@@ -25,6 +26,7 @@ class LoaderGroup:
         self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=look_back)
         self._is_resuming = False
         self._keys_as_used: dict[str, int] | None = None
+        self._states_as_used: dict[str, Any] | None = None
 
     def attach(self, loaders: Sequence[Any]) -> None:
         """A loader that is given again keeps what it has carried so far."""
@@ -72,7 +74,7 @@ class LoaderGroup:
 
     def use_up_generators(self) -> None:
         """Keyed use leaves a generator as it was, and a later fit that is given it again would repeat this one."""
-        self._keys_as_used = self.stored_keys()
+        self._keys_as_used, self._states_as_used = self.stored_keys(), self.stored_generators()
         for generator in {id(item): item for item in self.keyed_generators().values()}.values():
             skip_one(generator)
 
@@ -81,6 +83,18 @@ class LoaderGroup:
             return self._keys_as_used
         self.surroundings.generator_keys.follow(self.keyed_generators())
         return dict(self.surroundings.generator_keys.keys)
+
+    def stored_generators(self) -> dict[str, Any]:
+        """After `stored_keys`: those that a hook has drawn from. It will go on from there."""
+        if self._states_as_used is not None:
+            return self._states_as_used
+        moved = self.surroundings.generator_keys.moved
+        return packed_states({name: item for name, item in self.keyed_generators().items() if name in moved})
+
+    def restore_generators(self, states: dict[str, Any]) -> None:
+        """Before `restore_keys`."""
+        set_packed_states(self.keyed_generators(), states)
+        self.surroundings.generator_keys.moved |= states.keys()
 
     def restore_keys(self, keys: dict[str, int]) -> None:
         self.surroundings.generator_keys.load(keys)

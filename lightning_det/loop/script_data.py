@@ -3,7 +3,6 @@
 A resume gives that back before the script's code ahead of the pass runs again, which may build on it.
 """
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -12,16 +11,15 @@ from typing import Any
 import torch
 
 from lightning_det.data.streams.carried import is_opaque_iterator, packed_states, set_packed_states
+from lightning_det.data.streams.wrapped import has_persistent_workers
 from lightning_det.loop.position import Position
 from lightning_det.loop.variables import Variables
 from lightning_det.objects.baseline import Baseline
 from lightning_det.objects.generators import Generators, digest, preserved
-from lightning_det.objects.members import attributes_of
 from lightning_det.objects.search import is_private_generator, walk
 from lightning_det.state.settings import Settings
 
 _MOST_IN_A_DICT = 64
-_DEEPEST_WRAPPING = _MOST_WRAPPED = 16
 
 
 class ScriptData:
@@ -96,7 +94,7 @@ class ScriptData:
         is_new = not (was_given_before or self._variables.name_of(loader))
         if is_new and is_opaque_iterator(loader) and self._position.counts.is_in_epoch:
             self._watch()
-            if _reads_from_persistent_workers(loader):
+            if has_persistent_workers(loader):
                 self._note_limit(
                     "loop.batches was given an iterator, such as a zip, that hides a loader with persistent workers",
                     "Pass the loader itself, or set persistent_workers=False",
@@ -129,14 +127,3 @@ class ScriptData:
         self._before_passes = list(state["before_passes"])
         if state["now"]:
             self._go_to(state["now"])
-
-
-def _reads_from_persistent_workers(iterator: Any) -> bool:
-    """Only the collector can tell what Python's own iterators hold."""
-    level = [iterator]
-    for _ in range(_DEEPEST_WRAPPING):
-        if any(attributes_of(item).get("_persistent_workers") for item in level):
-            return True
-        level = [item for item in gc.get_referents(*level) if type(item) is tuple or is_opaque_iterator(item)]
-        del level[_MOST_WRAPPED:]
-    return False

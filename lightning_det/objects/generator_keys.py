@@ -14,6 +14,7 @@ class GeneratorKeys:
 
     def __init__(self) -> None:
         self.keys: dict[str, int] = {}
+        self.moved: set[str] = set()  # by the user's own code
         self._digests: dict[str, int] = {}
 
     def enrol(self, generators: Generators) -> None:
@@ -36,6 +37,7 @@ class GeneratorKeys:
             state = digest(generators[name])
             if self._digests.setdefault(name, state) != state:
                 self.keys[name] = self._digests[name] = state
+                self.moved.add(name)
         return {name: self.keys[name] for name in generators if name in self.keys}
 
     def load(self, keys: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""Attributes that a script assigns between its passes over the data. A resume runs only the last of that code again."""
+"""Attributes that the user's code assigns between passes over the data. A resume runs only the last of it again."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_det.objects.baseline import ITEMS, SCALARS, Baseline, Place, holders_in, owner_of, tables_of
-from lightning_det.objects.changes import Changes
+from lightning_det.objects.changes import Changes, Packed
 
 
 class Settings:
@@ -54,12 +54,15 @@ class Settings:
         return (holder, name) in self._assigned
 
     def state_dict(self) -> dict[Place, Any]:
+        return self.packed().of_whole_objects()
+
+    def packed(self) -> Packed:
         self._note_changes()
         values = {place: self._changes.built.now(place) for place in self._assigned}
         counts = Counter(holder for (holder, _), value in values.items() if type(value) not in SCALARS)
         caching = {owner_of(name) for name in counts if name.endswith(ITEMS) and counts[name] > self._most_in_a_dict}
         values = {place: value for place, value in values.items() if owner_of(place[0]) not in caching}
-        return self._changes.pack(values, frugal=values).of_whole_objects()
+        return self._changes.pack(values, frugal=values)
 
     def load_state_dict(self, state: dict[Place, Any]) -> None:
         self._assigned |= dict.fromkeys(state)

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.core.seeding import Seeding
 from lightning_det.data.loader import TRAIN
+from lightning_det.objects.baseline import Baseline
 from lightning_det.objects.generators import digest, preserved, seed
 from lightning_det.objects.keys import derive
 from lightning_det.state.generators import ModelGenerators
+from lightning_det.state.settings import Settings
+from lightning_det.trainer.listeners import datamodule_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -27,15 +30,42 @@ class Requests:
         self._trainer, self._seeding, self._generators, self._at_epoch = trainer, seeding, generators, at_epoch
         self._made: dict[str, Request] = {}  # in the order of the first of each
         self._expected: dict[str, Request] = {}
+        self._settings: Settings | None = None
+
+    @property
+    def as_built(self) -> Baseline | None:
+        """The module's and the data module's objects before the first request, in a run that reloads."""
+        return self._settings.as_built if self._settings else None
+
+    def _reloads(self) -> bool:
+        return bool(vars(self._trainer)["reload_dataloaders_every_n_epochs"])
+
+    @contextmanager
+    def _building_on_earlier(self, request: Request) -> Iterator[None]:
+        """A request may change what the next one finds, as by shuffling a list. A resume repeats only the last.
+
+        So that one finds again what it went on to change. A flag that it only read may stand for work left undone.
+        """
+        if not (settings := self._settings):
+            settings = self._settings = Settings(self._seeding.seeds.device)
+            settings.follow({"self": self._trainer.lightning_module, "datamodule": datamodule_of(self._trainer)})
+        settings.load_state_dict(request.get("attributes", {}))
+        found = settings.packed()
+        settings.watch()
+        yield
+        changed = settings.stop_watching()
+        is_whole = found.failures.keys().isdisjoint(changed)
+        request["attributes"] = {place: found.values[place] for place in changed if is_whole and place in found.values}
 
     @contextmanager
     def making(self, stage: str) -> Iterator[None]:
         generators = self._generators
-        request = self._expected.pop(stage, None) or self._new_request()
+        request = (self._expected.pop(stage, None) or self._new_request()).copy()
         generators.set_states(request["generators"])
         held = generators.held()
         states, digests = generators.states(held), {name: digest(generator) for name, generator in held.items()}
         with (
+            self._building_on_earlier(request) if stage == TRAIN and self._reloads() else nullcontext(),
             self._at_epoch(request["epoch"]),
             preserved(generators.globals.values()),
             _sampler_seed(self._seeding.seeds.shared),
@@ -55,7 +85,7 @@ class Requests:
 
     def _keys(self, stage: str, request: Request) -> dict[str, int]:
         seeds = replace(self._seeding.seeds, apart=request.get("apart", {}))
-        epoch = request["epoch"] * bool(vars(self._trainer)["reload_dataloaders_every_n_epochs"])
+        epoch = request["epoch"] * self._reloads()
         # Version 1 gave both hooks one key, and so the same draws.
         hook = [stage] if stage != TRAIN and seeds.version > 1 else []
         return seeds.by_name(self._generators.globals, seeds.of_this_fit(derive("request", seeds.own, epoch, *hook)))

@@ -15,6 +15,7 @@ from lightning_det.data.streams.carried import Carried, Loaded, packed_states, s
 from lightning_det.data.streams.in_worker import Parcel
 from lightning_det.data.streams.own_state import OwnState, has_state
 from lightning_det.data.streams.workers import Workers, iterated_by
+from lightning_det.data.streams.wrapped import parts_within
 from lightning_det.data.worker_signals import starting_workers
 from lightning_det.fingerprint import fingerprint
 from lightning_det.objects.baseline import Place
@@ -45,7 +46,8 @@ class Stream:
         self.loader, self.surroundings = loader, surroundings
         self.is_training = surroundings.stage == TRAIN
         roots, skipped = {"loader": loader}, [surroundings.model]
-        self.carried = Carried(roots, skipped, surroundings.seeds().device, surroundings.as_built.get(number))
+        carriers = roots | parts_within(loader)
+        self.carried = Carried(carriers, skipped, surroundings.seeds().device, surroundings.as_built.get(number))
         surroundings.as_built[number] = self.carried.as_built
         self.reads_model = any(value is surroundings.model for _, value, _ in walk(roots))
         is_plain = iterated_by(loader) == {"torch"} and not has_state(loader)

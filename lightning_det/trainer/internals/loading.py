@@ -154,6 +154,9 @@ class Loading:
         self._patches.apply(stage, combined, KeyedCombinedLoader, self)
         if combined is not self._attached.get(stage):
             self._attached[stage] = combined
+            if stage == TRAIN and (as_built := self._requests.as_built):  # a resume's first request is a later one
+                for number in range(len(combined.flattened)):
+                    group.surroundings.as_built.setdefault(number, as_built)
             group.attach(combined.flattened)
             for loader in combined.flattened:
                 self._name_limits(loader, stage)
@@ -217,6 +220,7 @@ class Loading:
             ),
             "validation": validation.stored_position(None) if validation.streams else None,
             "keys": {stage: group.stored_keys() for stage, group in self.groups.items()},
+            "generators": self.groups[TRAIN].stored_generators(),
             "requests": self._requests.state_dict(),
             "validation_reloaded": self._loops[VAL]._last_val_dl_reload_epoch,
             "length": [fit_loop.max_batches, vars(self.trainer).get("val_check_batch")],
@@ -247,6 +251,7 @@ class Loading:
         self._loops[VAL]._last_val_dl_reload_epoch = state["validation_reloaded"]
         if self._loops[VAL]._combined_loader is not None:
             self.attach(VAL)
+        self.groups[TRAIN].restore_generators(state.get("generators", {}))
         for stage, position in ((TRAIN, state["position"]), (VAL, state.get("validation"))):
             self.groups[stage].restore_keys(state["keys"][stage])
             if position:

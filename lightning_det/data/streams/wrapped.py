@@ -1,0 +1,35 @@
+"""The DataLoaders inside a `zip`, an `islice`, a generator or the like, which no attribute shows."""
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from lightning_det.objects.members import attributes_of
+
+_DEEPEST = _WIDEST = 16
+
+
+def _readers_within(iterator: Any) -> Iterator[Any]:
+    """Loaders and their iterators. Only the collector can tell what Python's own iterators hold."""
+    level = [iterator] if issubclass(type(iterator), Iterator) else []
+    for _ in range(_DEEPEST):
+        yield from (item for item in level if issubclass(type(item), DataLoader | _BaseDataLoaderIter))
+        held = gc.get_referents(*(item for item in level if not attributes_of(item)))
+        level = [item for item in held if issubclass(type(item), tuple | Iterator | DataLoader)][:_WIDEST]
+
+
+def parts_within(iterator: Any) -> dict[str, Any]:
+    """What may carry something from pass to pass, by names that hold for an equal iterator in another process."""
+    parts: dict[str, Any] = {}
+    for number, reader in enumerate(_readers_within(iterator)):
+        dataset = reader.dataset if isinstance(reader, DataLoader) else attributes_of(reader).get("_dataset")
+        parts |= {f"within[{number}].dataset": dataset, f"within[{number}].sampler": reader._index_sampler}
+    return parts
+
+
+def has_persistent_workers(iterator: Any) -> bool:
+    owns = map(attributes_of, _readers_within(iterator))
+    return any(own.get("persistent_workers") or own.get("_persistent_workers") for own in owns)

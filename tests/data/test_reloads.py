@@ -1,0 +1,91 @@
+"""Data that hooks build on from epoch to epoch, and loaders that a hook returns inside an iterator."""
+
+import random
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader, Dataset
+
+from tests.data.test_loaders import seeded
+from tests.loop.test_script_data import Shard
+from tests.support.data import BATCH, ROWS, Rows, Stream
+from tests.support.model import Model
+from tests.support.namespace import pl
+from tests.support.runs import AT_EPOCH_END, EVERY_STEP, Recipe, assert_resumes, train
+from tests.trainer.test_stops import assert_extends, saved_after
+
+
+class Listed(Dataset):
+    def __init__(self):
+        self.shards, self.generator = list(map(Shard, range(ROWS))), random.Random(1)
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        return Rows()[self.shards[index].number]
+
+    def shuffled(self):
+        self.generator.shuffle(self.shards)
+        return self
+
+
+class Streamed(Listed, Stream):
+    def __iter__(self):
+        return map(self.__getitem__, range(ROWS))
+
+
+def reloading(make, gives):
+    class Data(pl.LightningDataModule):
+        def setup(self, stage):
+            self.held = make()
+
+        def train_dataloader(self):
+            return gives(self.held)
+
+    return Recipe(datamodule=Data, trainer={"reload_dataloaders_every_n_epochs": 1})
+
+
+def shuffle_in_place(rows):
+    random.shuffle(rows)
+    return DataLoader(rows, BATCH)
+
+
+class ShufflesItsData(Model):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.dataset.shuffled()
+
+
+RECIPES = {
+    "a list shuffled in place": reloading(lambda: list(Rows()), shuffle_in_place),
+    "a dataset that shuffles itself": reloading(Listed, lambda dataset: DataLoader(dataset.shuffled(), BATCH)),
+    "a stream that shuffles itself": reloading(Streamed, lambda dataset: DataLoader(dataset.shuffled(), BATCH)),
+    "islice": reloading(lambda: DataLoader(Rows(), BATCH, True, generator=seeded()), lambda loader: islice(loader, 4)),
+    "a hook draws from the dataset's generator": Recipe(ShufflesItsData, lambda: DataLoader(Listed(), BATCH)),
+}
+
+
+@pytest.mark.parametrize(
+    "save", [EVERY_STEP, pytest.param(AT_EPOCH_END, marks=pytest.mark.slow)], ids=["step", "epoch"]
+)
+@pytest.mark.parametrize("name", RECIPES)
+def test_resumes(tmp_path, name, save):
+    assert_resumes(tmp_path, replace(RECIPES[name], save=save), every=4 if save is EVERY_STEP else 1)
+
+
+def test_a_generator_that_a_hook_draws_from_goes_on_after_a_save_past_the_fit(tmp_path):
+    recipe = replace(RECIPES["a hook draws from the dataset's generator"], save=None)
+    assert_extends(tmp_path, recipe, saved_after(train(tmp_path, recipe, "short", max_epochs=2)))
+
+
+def test_work_that_only_the_first_request_does_is_done_again_in_a_resume(tmp_path):
+    def unpack_once(dataset):
+        if not hasattr(dataset, "is_unpacked"):
+            dataset.is_unpacked = True
+            unpacked.append(dataset)
+        assert dataset in unpacked
+        return DataLoader(dataset.shuffled(), BATCH)
+
+    unpacked = []
+    assert_resumes(tmp_path, replace(reloading(Listed, unpack_once), save=AT_EPOCH_END))
