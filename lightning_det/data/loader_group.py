@@ -1,7 +1,8 @@
 """The loaders of one loop, and their position as the loop sees it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -25,8 +26,7 @@ class LoaderGroup:
         self.pulled = 0
         self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=look_back)
         self._is_resuming = False
-        self._keys_as_used: dict[str, int] | None = None
-        self._states_as_used: dict[str, Any] | None = None
+        self._settled: tuple[dict[str, int], dict[str, Any]] | None = None  # keys and states, past our own draws
 
     def attach(self, loaders: Sequence[Any]) -> None:
         """A loader that is given again keeps what it has carried so far."""
@@ -74,26 +74,38 @@ class LoaderGroup:
 
     def use_up_generators(self) -> None:
         """Keyed use leaves a generator as it was, and a later fit that is given it again would repeat this one."""
-        self._keys_as_used, self._states_as_used = self.stored_keys(), self.stored_generators()
+        self._settled = self.stored_keys(), self.stored_generators()  # a script may save after the fit
         for generator in {id(item): item for item in self.keyed_generators().values()}.values():
             skip_one(generator)
 
+    @contextmanager
+    def keeping_keys(self) -> Iterator[None]:
+        """A validation borrows the generators, and a save inside it must not take that for a new seed."""
+        outer, self._settled = self._settled, (self.stored_keys(), self.stored_generators())
+        try:
+            yield
+        finally:
+            self._settled = outer
+
     def stored_keys(self) -> dict[str, int]:
-        if self._keys_as_used is not None:  # a script may save after the fit
-            return self._keys_as_used
+        if self._settled:
+            return self._settled[0]
         self.surroundings.generator_keys.follow(self.keyed_generators())
         return dict(self.surroundings.generator_keys.keys)
 
     def stored_generators(self) -> dict[str, Any]:
         """After `stored_keys`: those that a hook has drawn from. It will go on from there."""
-        if self._states_as_used is not None:
-            return self._states_as_used
+        if self._settled:
+            return self._settled[1]
         moved = self.surroundings.generator_keys.moved
         return packed_states({name: item for name, item in self.keyed_generators().items() if name in moved})
 
-    def restore_generators(self, states: dict[str, Any]) -> None:
-        """Before `restore_keys`."""
-        set_packed_states(self.keyed_generators(), states)
+    def restore_generators(self, states: dict[str, Any], restored: Generators) -> None:
+        """Before `restore_keys`. Those that are `restored` already may be meant to be from before the save."""
+        done = set(map(id, restored.values()))
+        set_packed_states(
+            {name: item for name, item in self.keyed_generators().items() if id(item) not in done}, states
+        )
         self.surroundings.generator_keys.moved |= states.keys()
 
     def restore_keys(self, keys: dict[str, int]) -> None:

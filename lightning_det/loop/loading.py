@@ -1,7 +1,7 @@
 """The loaders that the script passes to `batches`. Each is known only when its pass begins, and is restored then."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from lightning_det.loop.position import Position
 from lightning_det.loop.preludes import NOTHING, EarlierLoaders, Prelude, keeping
 from lightning_det.loop.script_data import ScriptData
 from lightning_det.loop.wrapped_loaders import Unwrapped, rank_of_samplers, unwrapped
-from lightning_det.objects.generators import Generators, digest
+from lightning_det.objects.generators import Generators, digest, get_state, preserved, set_state
 from lightning_det.ranks.group import Ranks
 from lightning_det.state.settings import Settings
 
@@ -60,6 +60,7 @@ class Loading:
         self._earlier: EarlierLoaders | None = None
         self._data_rank: int | None = None
         self._is_resuming_pass = False
+        self._outside_validation: list[tuple[Any, Any]] = []
         self.flaw: str | None = None
 
     def _source(self, number: int) -> _Source:
@@ -211,16 +212,30 @@ class Loading:
         found += [prelude.generators for prelude in self._earlier.preludes.values()] if self._earlier else []
         return {f"{number}.{name}": item for number, named in enumerate(found) for name, item in named.items()}
 
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Its loaders may share generators with training's."""
+        outer, generators = self._outside_validation, self.generators().values()
+        self._outside_validation = outer or [(item, get_state(item)) for item in generators]
+        try:
+            with preserved(generators):
+                yield
+        finally:
+            self._outside_validation = outer
+
     def workers_of_streams(self) -> dict[str, int]:
         return self._sources[0].group.workers_of_streams() if 0 in self._sources else {}
 
     def state_dict(self) -> dict[int, Any]:
         counts = self._position.to_resume_at()
         inside = self._current if counts.is_in_pass else None
-        return {
-            number: source.stored or _state_of(source, counts.batches_in_pass if source is inside else None)
-            for number, source in self._sources.items()
-        }
+        with preserved(item for item, _ in self._outside_validation):
+            for item, state in self._outside_validation:
+                set_state(item, state)
+            return {
+                number: source.stored or _state_of(source, counts.batches_in_pass if source is inside else None)
+                for number, source in self._sources.items()
+            }
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
         self._places_to_confirm = {number for number in state if number >= 0}

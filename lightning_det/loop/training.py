@@ -167,11 +167,10 @@ class Training:
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """Its loaders may share generators with training's."""
         with (
             self.generators.set_aside(),
             self.script_data.set_aside(),
-            preserved(self.loading.generators().values()),
+            self.loading.validating(),
             self.run.validating(),
         ):
             yield

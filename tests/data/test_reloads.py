@@ -5,14 +5,15 @@ from dataclasses import replace
 from itertools import islice
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tests.data.test_loaders import seeded
 from tests.loop.test_script_data import Shard
-from tests.support.data import BATCH, ROWS, Rows, Stream
+from tests.support.data import BATCH, ROWS, Rows, Stream, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
-from tests.support.runs import AT_EPOCH_END, EVERY_STEP, Recipe, assert_resumes, train
+from tests.support.runs import AT_EPOCH_END, AT_VALIDATION_END, EVERY_STEP, Recipe, assert_resumes, train
 from tests.trainer.test_stops import assert_extends, saved_after
 
 
@@ -77,6 +78,21 @@ def test_resumes(tmp_path, name, save):
 def test_a_generator_that_a_hook_draws_from_goes_on_after_a_save_past_the_fit(tmp_path):
     recipe = replace(RECIPES["a hook draws from the dataset's generator"], save=None)
     assert_extends(tmp_path, recipe, saved_after(train(tmp_path, recipe, "short", max_epochs=2)))
+
+
+@pytest.mark.parametrize("model_draws", [False, True])
+def test_a_generator_that_the_module_holds_too_is_not_restored_as_a_validation_had_it(tmp_path, model_draws):
+    class HoldsItsData(Model):
+        def setup(self, stage):
+            self.rows, self.order = Rows(), seeded()
+
+        def loss(self, batch):
+            return super().loss(batch + torch.rand((), generator=self.order) if model_draws else batch)
+
+        def train_dataloader(self):
+            return DataLoader(self.rows, BATCH, shuffle=True, generator=self.order)
+
+    assert_resumes(tmp_path, Recipe(HoldsItsData, None, validation, save=AT_VALIDATION_END))
 
 
 def test_work_that_only_the_first_request_does_is_done_again_in_a_resume(tmp_path):

@@ -222,6 +222,16 @@ def test_data_that_changes_by_epoch_is_extended_without_alarm(tmp_path, name):
 
 
 @pytest.mark.parametrize("make_loader", [with_generator, streaming])
+def test_a_save_inside_a_validation_holds_the_generators_of_training(tmp_path, make_loader):
+    def validate(self, epoch):
+        with self.loop.validation():
+            list(self.loader)
+            self.save(f"validation {epoch}")
+
+    assert_resumes(reading(make_loader, after_epoch=validate), tmp_path, ("validation 1",))
+
+
+@pytest.mark.parametrize("make_loader", [with_generator, streaming])
 def test_validation_leaves_training_alone(tmp_path, make_loader):
     def validate(self, epoch):
         with self.loop.validation():

@@ -82,7 +82,7 @@ class Loading:
         warn: Callable[[str], None],
     ) -> None:
         self.trainer, self._phases, self._position, self._seeding = trainer, phases, position, seeding
-        self._patches, self._note_limit, self._warn = patches, note_limit, warn
+        self._generators, self._patches, self._note_limit, self._warn = generators, patches, note_limit, warn
         self._loops: dict[str, Any] = {TRAIN: trainer.fit_loop, VAL: trainer.fit_loop.epoch_loop.val_loop}
         shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
         is_ignored = partial(Ignored(ignored).covers, "batch")
@@ -251,7 +251,7 @@ class Loading:
         self._loops[VAL]._last_val_dl_reload_epoch = state["validation_reloaded"]
         if self._loops[VAL]._combined_loader is not None:
             self.attach(VAL)
-        self.groups[TRAIN].restore_generators(state.get("generators", {}))
+        self.groups[TRAIN].restore_generators(state.get("generators", {}), self._generators.held())
         for stage, position in ((TRAIN, state["position"]), (VAL, state.get("validation"))):
             self.groups[stage].restore_keys(state["keys"][stage])
             if position:

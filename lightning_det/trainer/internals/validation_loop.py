@@ -6,7 +6,7 @@ import torch
 
 from lightning_det.core.phases import Phase, Point
 from lightning_det.trainer.internals.fit_mixin import FitMixin
-from lightning_det.trainer.internals.loading import VAL
+from lightning_det.trainer.internals.loading import TRAIN, VAL
 from lightning_det.trainer.internals.logged import validation_metrics
 
 
@@ -36,7 +36,11 @@ class ValidationLoop(FitMixin):
         # The request for the loaders is no part of the validation, and Lightning's own must not repeat it.
         with fit.loading.validation_requests(allowed=True):
             self.setup_data()
-        with fit.loading.validation_requests(allowed=False), fit.run.validating():
+        with (
+            fit.loading.validation_requests(allowed=False),
+            fit.loading.groups[TRAIN].keeping_keys(),
+            fit.run.validating(),
+        ):
             if resumed and not self.skip:
                 return self._det_finish(resumed)
             if is_scheduled and self.skip and not resumed:
