@@ -19,15 +19,13 @@ from lightning_det.objects.generators import Generators, digest, preserved
 from lightning_det.objects.search import is_private_generator, walk
 from lightning_det.state.settings import Settings
 
-_MOST_IN_A_DICT = 64
-
 
 class ScriptData:
     def __init__(
         self, variables: Variables, position: Position, device: torch.device, note_limit: Callable[[str, str], None]
     ) -> None:
         self._variables, self._position, self._note_limit = variables, position, note_limit
-        self._settings = Settings(device, _MOST_IN_A_DICT)
+        self._settings = Settings(device, without_data=True)
         self._generators: Generators = {}
         self._digests: dict[str, int] | None = None  # while it watches
         self._outside_validation: dict[str, Any] = {}

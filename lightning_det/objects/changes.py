@@ -14,7 +14,7 @@ from lightning_det.objects.baseline import ABSENT, SCALARS, Baseline, Place, Tab
 from lightning_det.objects.in_place import REFILLABLE, is_cell, refilled
 from lightning_det.objects.plain import NotPlainError, pack, unpack
 
-_LARGEST_BYTES = 64 * 2**20
+LARGEST_BYTES = 64 * 2**20
 _LONGEST_INDEXED = 64
 _DELETED = ("deleted",)
 _CHOSEN = "chosen from"
@@ -49,10 +49,15 @@ class Changes:
     def _known(self) -> dict[tuple[Any, ...], Any]:
         return {(name,): value for name, value in self._named().items()} | self._as_built
 
-    def pack(self, values: Mapping[Place, Any], frugal: Container[Place] = ()) -> Packed:
-        """The `frugal` places may hold a buffer of samples, which is not worth the time."""
+    def pack(
+        self, values: Mapping[Place, Any], frugal: Container[Place] = (), largest_new: int = LARGEST_BYTES
+    ) -> Packed:
+        """The `frugal` places may hold a buffer of samples, which is not worth the time.
+
+        `largest_new` limits the bytes of a value that has replaced the one that was built.
+        """
         packed = Packed()
-        references = _References(self._known() if values else {}, self.built)
+        references = _References(self._known() if values else {}, self.built, largest_new)
         for place, value in values.items():
             try:
                 packed.values[place] = _DELETED if value is ABSENT else references.pack(place, value, place in frugal)
@@ -92,8 +97,8 @@ class Changes:
 
 
 class _References:
-    def __init__(self, known: Mapping[tuple[Any, ...], Any], built: Baseline) -> None:
-        self._built, self._frugal = built, False
+    def __init__(self, known: Mapping[tuple[Any, ...], Any], built: Baseline, largest_new: int) -> None:
+        self._built, self._largest_new, self._frugal = built, largest_new, False
         self._ways = {id(value): way for way, value in reversed(list(known.items()))}
         self._storages = {key: way for way, value in reversed(list(known.items())) if (key := _storage_of(value))}
 
@@ -112,7 +117,7 @@ class _References:
             )
         if chosen:
             return chosen
-        packed = pack(value, _LARGEST_BYTES, self._refer, frugal=self._frugal)
+        packed = pack(value, self._largest_new, self._refer, frugal=self._frugal)
         self._ways.setdefault(id(value), ("now", *place))
         return packed
 
@@ -131,7 +136,7 @@ class _References:
             dict(value) if isinstance(value, dict) and type(value) is not dict else value
         )  # a subclass is refilled, and so keeps its type
         return pack(
-            plain, _LARGEST_BYTES, lambda item: None if item is value else self._refer(item), frugal=self._frugal
+            plain, LARGEST_BYTES, lambda item: None if item is value else self._refer(item), frugal=self._frugal
         )
 
     def _refer(self, value: Any) -> Any:

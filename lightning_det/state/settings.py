@@ -7,13 +7,17 @@ from typing import Any
 import torch
 
 from lightning_det.objects.baseline import ITEMS, SCALARS, Baseline, Place, holders_in, owner_of, tables_of
-from lightning_det.objects.changes import Changes, Packed
+from lightning_det.objects.changes import LARGEST_BYTES, Changes, Packed
+
+_MOST_IN_A_DICT, _LARGEST_NEW_BYTES = 64, 2**20
 
 
 class Settings:
-    def __init__(self, device: torch.device, most_in_a_dict: float = float("inf")) -> None:
-        """A dict in which more objects are assigned is taken for a cache. Its owner then stays as it was built."""
-        self._device, self._most_in_a_dict = device, most_in_a_dict
+    def __init__(self, device: torch.device, *, without_data: bool = False) -> None:
+        """`without_data` is for code that may load a shard or fill a cache. Their owner then stays as it was built."""
+        self._device = device
+        self._most_in_a_dict = _MOST_IN_A_DICT if without_data else float("inf")
+        self._largest_new = _LARGEST_NEW_BYTES if without_data else LARGEST_BYTES
         self._changes = Changes(Baseline({}), device)
         self._watched: Baseline | None = None
         self._assigned: dict[Place, None] = {}
@@ -62,7 +66,7 @@ class Settings:
         counts = Counter(holder for (holder, _), value in values.items() if type(value) not in SCALARS)
         caching = {owner_of(name) for name in counts if name.endswith(ITEMS) and counts[name] > self._most_in_a_dict}
         values = {place: value for place, value in values.items() if owner_of(place[0]) not in caching}
-        return self._changes.pack(values, frugal=values)
+        return self._changes.pack(values, values, self._largest_new)
 
     def load_state_dict(self, state: dict[Place, Any]) -> None:
         self._assigned |= dict.fromkeys(state)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 SEED_VARIABLE = "PL_GLOBAL_SEED"
+_STOCK_LOADING = ("LightningDataModule", "CheckpointHooks", "Module")
 
 Request = dict[str, Any]
 
@@ -47,8 +48,9 @@ class Requests:
         So that one finds again what it went on to change. A flag that it only read may stand for work left undone.
         """
         if not (settings := self._settings):
-            settings = self._settings = Settings(self._seeding.seeds.device)
-            settings.follow({"self": self._trainer.lightning_module, "datamodule": datamodule_of(self._trainer)})
+            settings = self._settings = Settings(self._seeding.seeds.device, without_data=True)
+            roots = {"self": self._trainer.lightning_module, "datamodule": datamodule_of(self._trainer)}
+            settings.follow(roots, filter(_restores_itself, roots.values()))
         settings.load_state_dict(request.get("attributes", {}))
         found = settings.packed()
         settings.watch()
@@ -113,6 +115,12 @@ class Requests:
 
     def forget_expected(self) -> None:
         self._expected = {}
+
+
+def _restores_itself(holder: Any) -> bool:
+    """Then a resume finds it as it was saved, and not as it was built."""
+    own = [kind for kind in type(holder).__mro__ if kind.__name__ not in _STOCK_LOADING]
+    return any("load_state_dict" in vars(kind) or "on_load_checkpoint" in vars(kind) for kind in own)
 
 
 @contextmanager

@@ -95,6 +95,35 @@ def test_a_generator_that_the_module_holds_too_is_not_restored_as_a_validation_h
     assert_resumes(tmp_path, Recipe(HoldsItsData, None, validation, save=AT_VALIDATION_END))
 
 
+def test_a_shard_that_each_request_loads_stays_out_of_the_checkpoint(tmp_path):
+    def load_shard(dataset):
+        dataset.shard = torch.zeros(10**6)
+        return DataLoader(dataset, BATCH)
+
+    whole = assert_resumes(tmp_path, replace(reloading(Listed, load_shard), save=AT_EPOCH_END))
+    assert whole.checkpoints[-1].stat().st_size < 200_000
+
+
+def test_a_data_module_that_saves_its_order_is_left_to_restore_it(tmp_path):
+    class Careful(pl.LightningDataModule):
+        def setup(self, stage):
+            self.rows, self.shuffled_in = list(Rows()), None
+
+        def train_dataloader(self):
+            if self.shuffled_in != self.trainer.current_epoch:
+                self.shuffled_in = self.trainer.current_epoch
+                random.shuffle(self.rows)
+            return DataLoader(self.rows, BATCH)
+
+        def state_dict(self):
+            return {"rows": self.rows, "shuffled_in": self.shuffled_in}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    assert_resumes(tmp_path, replace(RECIPES["islice"], datamodule=Careful), every=4)
+
+
 def test_work_that_only_the_first_request_does_is_done_again_in_a_resume(tmp_path):
     def unpack_once(dataset):
         if not hasattr(dataset, "is_unpacked"):
