@@ -4,10 +4,11 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_det.objects.members import attributes_of
+from lightning_det.objects.search import find_generators
 
 _DEEPEST = _WIDEST = 16
 
@@ -26,7 +27,9 @@ def parts_within(iterator: Any) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for number, reader in enumerate(_readers_within(iterator)):
         dataset = reader.dataset if isinstance(reader, DataLoader) else attributes_of(reader).get("_dataset")
-        parts |= {f"within[{number}].dataset": dataset, f"within[{number}].sampler": reader._index_sampler}
+        whole = {f"within[{number}].dataset": dataset, f"within[{number}].sampler": reader._index_sampler}
+        # What else changes in map-style data is mostly a cache.
+        parts |= whole if isinstance(dataset, IterableDataset) else find_generators(whole)
     return parts
 
 
