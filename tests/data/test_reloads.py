@@ -3,13 +3,13 @@
 import random
 from dataclasses import replace
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tests.data.test_loaders import seeded
-from tests.loop.test_script_data import Shard
 from tests.support.data import BATCH, ROWS, Rows, Stream, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
@@ -19,7 +19,7 @@ from tests.trainer.test_stops import assert_extends, saved_after
 
 class Listed(Dataset):
     def __init__(self):
-        self.shards, self.generator = list(map(Shard, range(ROWS))), random.Random(1)
+        self.shards, self.generator = [SimpleNamespace(number=n) for n in range(ROWS)], random.Random(1)
 
     def __len__(self):
         return ROWS

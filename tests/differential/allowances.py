@@ -109,6 +109,8 @@ def _prefetched_in_vain(program, call):
     """How far workers get in a pass that is left unfinished is a matter of timing."""
     if call.name not in ("dataset sample", "collate_fn") or not program.loaders[call.stage, call.loader].workers:
         return False
+    if program.loaders[call.stage, call.loader].sampler == "own iterator":  # restarted for each batch, it never ends
+        return True
     if call.stage == "val":
         return program.sanity_check
     # Beside a stream, Lightning starts the first loader again before it learns that the second has ended too.
