@@ -128,6 +128,8 @@ class IndexedLoader(ResumableLoader):
             )
             order = derive(stage, self.number) if is_second or f"{self.name}.generator" in seeds.apart else order
             batches = order if is_second and not self.loader.num_workers else batches
+            if stage != TRAIN and not self._samplers.are_torchs:  # ranks may slice one order, with unequal generators
+                order = derive(stage, self.number)
         return PassKeys(seeds, self.number, order, batches, derive(stage, cursor.epoch, cursor.turn), private)
 
     def _batches(self, start: Cursor) -> Iterator[Any]:

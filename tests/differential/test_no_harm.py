@@ -7,6 +7,7 @@ from lightning_det import Deterministic
 from tests.differential.effort import looking_at
 from tests.differential.generation import DATASETS, programs
 from tests.differential.oracle import harms
+from tests.differential.program import Loader, Program
 
 
 # Three short searches are more varied than one: after ten examples, Hypothesis mostly mutates those it has.
@@ -20,3 +21,8 @@ def test_a_program_means_the_same_with_the_callback(launcher, datasets):
             raise type(found[0])(f"{found[0]}\nThis runs the program again:\n{command}")
 
     check()
+
+
+def test_ranks_with_unequal_generators_slice_one_order_in_validation(launcher):
+    program = Program(val=(Loader(sampler="own", generator="rank", salt=2),), ranks=2)
+    assert not harms(launcher, program, Deterministic)
