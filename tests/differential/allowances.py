@@ -5,11 +5,12 @@ Those for draws take two places whose draws are related in some way without the 
 
 
 def may_become_equal(program, a, b):
-    return _validation_repeats(a, b) or any(_seeded_by_a_stream(program, each.stage, each.source) for each in (a, b))
+    is_reseeded = any(_seeded_by_a_stream(program, each.stage, each.source) for each in (a, b))
+    return is_reseeded or _validation_repeats(a, b) or _seeded_in_vain(program, a, b)
 
 
 def may_come_apart(program, a, b):
-    allowed = _keyed_by_batch, _ordered_by_epoch, _keyed_by_generator, may_become_equal
+    allowed = _keyed_by_batch, _ordered_by_epoch, _keyed_by_generator, _used_up, may_become_equal
     return _unlike(a, b) or any(allows(program, a, b) for allows in allowed)
 
 
@@ -44,6 +45,21 @@ def _started_in_vain(program, call):
     """Lightning starts a reloaded loader twice, and drops the first pass. With the callback, that one never starts."""
     is_reloaded = program.built.endswith("each epoch") and program.epochs > 1
     return is_reloaded and call.stage == "train" and call.loader is not None
+
+
+def _seeded_in_vain(program, a, b):
+    """That dropped pass takes a seed from a stream's new `generator=`, in each epoch but the first."""
+    loader = program.loaders.get((a.stage, a.source))
+    is_one_loader = a.what == b.what == "samples" and (a.stage, a.source) == (b.stage, b.source) == ("train", a.source)
+    is_reloaded = program.built.endswith("each epoch") and (a.turn == 0) != (b.turn == 0)
+    return is_one_loader and is_reloaded and not loader.is_map and bool(loader.generator and loader.workers)
+
+
+def _used_up(program, a, b):
+    """A fit moves a map-style dataset's generator on, also where only its workers' copies would have been."""
+    loader = program.loaders.get((a.stage, a.source))
+    is_later_fit = a.what == "samples" and a.fit != b.fit and program.built == "once"
+    return is_later_fit and loader.is_map and loader.workers > 0 and loader.randomness.home == "held"
 
 
 def _validation_repeats(a, b):
