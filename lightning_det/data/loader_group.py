@@ -97,7 +97,8 @@ class LoaderGroup:
         """After `stored_keys`: those that a hook has drawn from. It will go on from there."""
         if self._settled:
             return self._settled[1]
-        moved = self.surroundings.generator_keys.moved
+        if not (moved := self.surroundings.generator_keys.moved):  # each validation asks, and a search is slow
+            return {}
         return packed_states({name: item for name, item in self.keyed_generators().items() if name in moved})
 
     def restore_generators(self, states: dict[str, Any], restored: Generators) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import IOBase
 from itertools import islice
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.utils.data import Dataset, DistributedSampler, Sampler
 
 from lightning_det.data.keying import PassKeys
 from lightning_det.data.loader import Surroundings
+from lightning_det.data.streams.carried import is_opaque_iterator
 from lightning_det.objects.baseline import Baseline, Place, holders_in, tables_of
 from lightning_det.objects.changes import Changes
 from lightning_det.objects.generators import Generators, global_generators, preserved
@@ -42,7 +42,7 @@ class Samplers:
         built = Baseline(tables_of(helpers | self._within)).note_as_built(surroundings.as_built.get(number))
         surroundings.as_built[number], self._changes = built, Changes(built, self._device)
         held = [sampler, *(value for _, value in self._changes.built.items())]
-        self.can_be_tried = not any(_is_iterator(value) and not attributes_of(value) for value in held)
+        self.can_be_tried = not any(is_opaque_iterator(value) and not attributes_of(value) for value in held)
 
     def __len__(self) -> int:
         """0 where it is unknown."""
@@ -55,7 +55,7 @@ class Samplers:
         built = self._changes.built
         changed = {place: value for place in built.changed() if (value := built.now(place)) is not self._dataset}
         packed = self._changes.pack(changed)
-        return packed.of_whole_objects(place for place in packed.failures if not _is_iterator(changed[place]))
+        return packed.of_whole_objects(place for place in packed.failures if not is_opaque_iterator(changed[place]))
 
     def restore(self, drift: dict[Place, Any] | None) -> None:
         self._changes.restore(drift or {}, self._changes.built.tables)
@@ -97,10 +97,6 @@ class Samplers:
         lane_keys = keys.order(shared, sliced_by_rank=sliced_by_rank)
         lane_keys |= {name: derive(keys.of_private(name), "order") for name in private}
         return IndexBatches(self, Lane(shared | private, lane_keys))
-
-
-def _is_iterator(value: Any) -> bool:
-    return isinstance(value, Iterator) and not isinstance(value, IOBase)
 
 
 class IndexBatches:

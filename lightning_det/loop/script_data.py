@@ -16,7 +16,7 @@ from lightning_det.loop.position import Position
 from lightning_det.loop.variables import Variables
 from lightning_det.objects.baseline import Baseline
 from lightning_det.objects.generators import Generators, digest, preserved
-from lightning_det.objects.search import is_private_generator, walk
+from lightning_det.objects.search import find_generators
 from lightning_det.state.settings import Settings
 
 
@@ -48,7 +48,7 @@ class ScriptData:
     def _follow(self) -> None:
         data, skipped = self._variables.data(), self._variables.not_data()
         self._settings.follow(data, skipped)
-        self._generators = {name: value for name, value, _ in walk(data, skipped) if is_private_generator(value)}
+        self._generators = find_generators(data, skipped)
 
     def _watch(self) -> None:
         self._settings.watch()

@@ -121,14 +121,14 @@ class Training:
         """For a resume inside a pass, before the script's code that leads to it."""
         assert self.run.resuming.loaded
         saved = self.run.resuming.loaded.snapshot
-        self.run.components.restore({name: saved[name] for name in _READ_BEFORE_PASS if name in saved})
+        self.run.components.restore({name: saved[name] for name in _READ_BEFORE_PASS})
 
     def go_before_pass_number(self, number: int) -> None:
         """The script's code before that pass of the epoch runs again, and must find what it found."""
         loaded = self.run.resuming.loaded
         assert loaded
         self.generators.go_before_pass(loaded.snapshot["generators"], number)
-        if "script_data" in loaded.snapshot and loaded.is_own:
+        if loaded.is_own:
             self.script_data.go_before_pass(loaded.snapshot["script_data"], number)
 
     def begin_epoch(self) -> None:

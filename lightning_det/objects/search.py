@@ -70,8 +70,8 @@ def generator_paths(roots: Mapping[str, Any]) -> dict[str, Path]:
     return {name: path for name, value, path in walk(roots) if is_private_generator(value)}
 
 
-def find_generators(roots: Mapping[str, Any]) -> Generators:
-    return {name: value for name, value, _ in walk(roots) if is_private_generator(value)}
+def find_generators(roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> Generators:
+    return {name: value for name, value, _ in walk(roots, skipped) if is_private_generator(value)}
 
 
 def is_private_generator(value: Any) -> bool:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from lightning_det.data.streams.carried import packed_states
 from lightning_det.ledger.tensors import Named
 from lightning_det.objects import generators
 from lightning_det.objects.generator_keys import GeneratorKeys
 from lightning_det.objects.generators import Generators
 from lightning_det.objects.keys import derive
-from lightning_det.objects.plain import pack, unpack
+from lightning_det.objects.plain import unpack
 from lightning_det.objects.search import Path, generator_paths, is_private_generator
 
 
@@ -59,9 +60,6 @@ class ModelGenerators:
         current = self.globals | self.watched()
         return tuple(current), list(map(generators.digest, current.values()))
 
-    def states(self, which: Generators) -> dict[str, Any]:
-        return {name: pack(generator) for name, generator in which.items()}
-
     def set_states(self, states: dict[str, Any]) -> None:
         live = self.globals | self.held()
         for name, packed in states.items():
@@ -86,7 +84,7 @@ class ModelGenerators:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "states": self.states(self.globals | self.held()),
+            "states": packed_states(self.globals | self.held()),
             "watched": list(self._watched),
             "keys": dict(self._validation_keys.keys),
         }

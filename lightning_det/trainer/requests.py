@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_det.core.seeding import Seeding
 from lightning_det.data.loader import TRAIN
+from lightning_det.data.streams.carried import packed_states
 from lightning_det.objects.baseline import Baseline
 from lightning_det.objects.generators import digest, preserved, seed
 from lightning_det.objects.keys import derive
@@ -65,7 +66,7 @@ class Requests:
         request = (self._expected.pop(stage, None) or self._new_request()).copy()
         generators.set_states(request["generators"])
         held = generators.held()
-        states, digests = generators.states(held), {name: digest(generator) for name, generator in held.items()}
+        states, digests = packed_states(held), {name: digest(generator) for name, generator in held.items()}
         with (
             self._building_on_earlier(request) if stage == TRAIN and self._reloads() else nullcontext(),
             self._at_epoch(request["epoch"]),

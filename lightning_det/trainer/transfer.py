@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.core.phases import Phase, Phases
+from lightning_det.data.streams.carried import packed_states
 from lightning_det.state.generators import ModelGenerators
 from lightning_det.trainer.listeners import datamodule_of
 from lightning_det.trainer.namespaces import in_namespace_of
@@ -31,7 +32,7 @@ class BatchTransfer:
 
     def note_batch_start(self) -> None:
         if self._may_draw:
-            self._before = self._generators.states(self._generators.globals | self._generators.watched())
+            self._before = packed_states(self._generators.globals | self._generators.watched())
 
     def state_dict(self) -> dict[str, Any] | None:
         return self._before if self._phases.captured.phase is Phase.BATCH_START else None
@@ -39,7 +40,7 @@ class BatchTransfer:
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Comes after the generators' own restore."""
         if self._phases.resuming(Phase.BATCH_START):
-            self._at_save = self._generators.states(self._generators.globals | self._generators.held())
+            self._at_save = packed_states(self._generators.globals | self._generators.held())
             self._generators.set_states(state or {})
 
     def finish_resume(self) -> None:
