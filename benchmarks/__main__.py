@@ -8,7 +8,18 @@ from functools import partial
 
 import torch
 
-from benchmarks import fingerprint, kernels, large_data, long_runs, loops, metrics, steps, summation, zoo_steps
+from benchmarks import (
+    fingerprint,
+    kernels,
+    large_data,
+    long_runs,
+    loops,
+    metrics,
+    shared_card,
+    steps,
+    summation,
+    zoo_steps,
+)
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
@@ -23,6 +34,7 @@ ON_CPU = {
 ON_GPU = {
     "gpu-steps": zoo_steps.measure,
     "gpu-compiled": steps.compiled,
+    "gpu-ranks": shared_card.measure,
     "gpu-fingerprint": fingerprint.on_gpu,
     "gpu-metrics": partial(metrics.measure, "cuda"),
     **{group.__name__: partial(kernels.measure, group) for group in kernels.GROUPS},

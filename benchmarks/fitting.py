@@ -66,7 +66,7 @@ def fit(contender: str, model: pl.LightningModule, loader: DataLoader, ckpt_path
     with tempfile.TemporaryDirectory() as root, nullcontext() if contender == STOCK else stock_kernels:
         options = {"accelerator": "cpu", "devices": 1, "default_root_dir": root, "callbacks": [], **QUIET, **options}
         if options["accelerator"] == "cuda":
-            options["strategy"] = StaysOnTheGpu()
+            options.setdefault("strategy", StaysOnTheGpu())
         if contender == OURS:
             options["callbacks"] = [*options["callbacks"], Deterministic()]
         elif contender == FLAG:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_det.ranks.distributed import collectives_begun
 from lightning_det.ranks.group import Ranks
 
 _SECONDS_BETWEEN_POSTS = 0.5
@@ -41,7 +42,8 @@ class Attendance:
         with suppress(RuntimeError):  # the store's host has ended
             for serial in count():
                 has_left = self._has_left.wait(_SECONDS_BETWEEN_POSTS)
-                post = {"serial": serial, "has_left": has_left, "place": self._place(), "collectives": _collectives()}
+                begun = collectives_begun(dist.group.WORLD)
+                post = {"serial": serial, "has_left": has_left, "place": self._place(), "collectives": begun}
                 self._store.set(f"rank {self._ranks.rank}", json.dumps(post))
                 if has_left:
                     return
@@ -81,17 +83,11 @@ class Attendance:
             time.sleep(min((now - started) / 4, _LONGEST_SLEEP))
             if store.check([neighbour]) and post != (post := json.loads(store.get(neighbour))):
                 heard_at = now
-                is_absent = post["has_left"] or post["place"] > self._place() or post["collectives"] > _collectives()
+                is_ahead = post["place"] > self._place() or post["collectives"] > collectives_begun(dist.group.WORLD)
+                is_absent = post["has_left"] or is_ahead
         return "all"
 
     def close(self) -> None:
         self._has_left.set()
         if self._ranks.size > 1:
             self._thread.join()
-
-
-def _collectives() -> int:
-    """How many this rank has begun in the default group, where its backend counts them."""
-    with suppress(RuntimeError, AttributeError):
-        return dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
-    return 0

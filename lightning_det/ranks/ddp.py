@@ -6,10 +6,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_det.ranks.card import card_of
+from lightning_det.ranks.distributed import collectives_begun
 from lightning_det.ranks.summation import FixedOrderSum
 
 
@@ -36,17 +39,26 @@ def fix_order_of_sums(
     model: DistributedDataParallel, device: torch.device, timeout: timedelta | None = None
 ) -> SumHook | None:
     """Called before the first batch, since DDP takes only one hook and the user may register theirs until then."""
+    size = model.process_group.size()
+    card = card_of(device) if size > 1 and dist.get_backend(model.process_group) == "gloo" else None
     if model not in _installed:
         if (has_hook(model) or model.gradient_as_bucket_view) and not model._has_rebuilt_buckets:
             # Here the layout still counts, in the hook's sum or in the gradients' alignment. So it is settled at once.
             model.reducer._push_all_rebuilt_params()
             model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
-        if has_hook(model) or model.process_group.size() <= 2:  # a + b is b + a
+        if has_hook(model) or (size <= 2 and not card):  # a + b is b + a
             return None
         _installed[model] = SumHook(model.process_group)
         model.register_comm_hook(None, _installed[model].hook)
-    _installed[model].summation = FixedOrderSum(model.process_group, device, timeout)
+    _installed[model].summation = FixedOrderSum(model.process_group, device, timeout, card)
     return _installed[model]
+
+
+def count_waits(model: Any) -> int:
+    """Grows with each collective and each new group. The fixed-order sum counts only with its last bucket."""
+    summation = _installed[model].summation if model in _installed else None
+    groups = [group for group in list(distributed_c10d._world.pg_map) if not (summation and group is summation.group)]
+    return sum(map(collectives_begun, groups)) + dist.get_pg_count() + (summation.backward_passes if summation else 0)
 
 
 def has_hook(model: DistributedDataParallel) -> bool:

@@ -1,5 +1,6 @@
 """The ranks of `torch.distributed`'s default group."""
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -19,14 +20,26 @@ class DistributedRanks:
         return values[0]
 
     def exchange(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        values = exchange(value)
         _take_tensors_from_gloo()
         return values
 
     def total(self, numbers: list[int]) -> list[int]:
         dist.all_reduce(totals := torch.tensor(numbers, device=self._device))
         return totals.tolist()
+
+
+def exchange(value: T, group: Any = None) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def collectives_begun(group: Any) -> int:
+    """By this rank, where the backend counts them."""
+    with suppress(RuntimeError, AttributeError):
+        return group._get_sequence_number_for_group()
+    return 0
 
 
 def _take_tensors_from_gloo() -> None:

@@ -17,10 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from lightning_det.ranks.card import Card
+from lightning_det.ranks.shared_rows import share_rows
+
 # DDP's first bucket may be the whole model, and that much memory is not kept.
 _LARGEST_KEPT_BYTES = 64 * 2**20
 # After an error, the thread may be waiting for a rank that never comes.
 _SECONDS_TO_CLOSE = 10
+
+_Job = tuple[Tensor, Any, Future]
 
 
 def sum_of_rows(rows: Tensor) -> Tensor:
@@ -34,7 +39,8 @@ def sum_of_rows(rows: Tensor) -> Tensor:
 
 
 def mean_of_rows(rows: Tensor) -> Tensor:
-    return sum_of_rows(rows).div_(len(rows))
+    """Two ranks halve first, as DDP does. Only at the ends of a dtype's range does that give other bits."""
+    return sum_of_rows(rows.div_(2)) if len(rows) == 2 else sum_of_rows(rows).div_(len(rows))
 
 
 def reduce_in_slices(
@@ -54,17 +60,20 @@ def reduce_in_slices(
 class FixedOrderSum:
     """A DDP communication hook. Backward goes on while a bucket travels."""
 
-    def __init__(self, group: Any, device: torch.device, timeout: timedelta | None = None) -> None:
+    def __init__(
+        self, group: Any, device: torch.device, timeout: timedelta | None = None, card: Card | None = None
+    ) -> None:
+        """Pass the `card` where other ranks may be on it too."""
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._devices: list[Any] = [device] if self._stream else []
-        self._group = group
+        self.group, self.backward_passes = group, 0
         self._kept: dict[torch.dtype, Tensor] = {}
-        self._jobs: SimpleQueue[tuple[Tensor, Future] | None] | None = None
+        self._jobs: SimpleQueue[_Job | None] | None = None
         backend = dist.get_backend(group)
         if not (self._stream and "nccl" in backend):
             # Other backends block their caller. A thread needs its own group, or its collectives would mix with others.
             ranks = dist.get_process_group_ranks(group)
-            self._group = dist.new_group(
+            self.group = dist.new_group(
                 ranks, timeout, backend, use_local_synchronization=group is not dist.group.WORLD
             )
             self._jobs = SimpleQueue()
@@ -72,15 +81,17 @@ class FixedOrderSum:
                 target=self._serve, args=(self._jobs,), name="lightning_det sum", daemon=True
             )
             self._thread.start()
+        self._shared = card and share_rows(card, self.group)
 
     def hook(self, _: Any, bucket: dist.GradBucket) -> Future[Tensor]:
         done: Future = Future(devices=self._devices)
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        # To wait for the stream here would make earlier buckets, which the thread still has, wait for this one.
+        filled = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
         if self._jobs is None:
-            self._finish(bucket.buffer(), done)
+            self._finish(bucket.buffer(), filled, done)
         else:
-            self._jobs.put((bucket.buffer(), done))
+            self._jobs.put((bucket.buffer(), filled, done))
+        self.backward_passes += bucket.is_last()
         # DDP would take an exception that Python has set for the result. One that a callback raises, it passes on.
         return done.then(lambda finished: finished.value())
 
@@ -89,14 +100,17 @@ class FixedOrderSum:
         if self._jobs is not None:
             self._jobs.put(None)
             self._thread.join(_SECONDS_TO_CLOSE)
+        self._shared = None
 
-    def _serve(self, jobs: "SimpleQueue[tuple[Tensor, Future] | None]") -> None:
+    def _serve(self, jobs: "SimpleQueue[_Job | None]") -> None:
         while job := jobs.get():
             self._finish(*job)
 
-    def _finish(self, gradients: Tensor, done: Future) -> None:
+    def _finish(self, gradients: Tensor, filled: Any, done: Future) -> None:
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             try:
+                if self._stream:
+                    self._stream.wait_event(filled)
                 self._average(gradients)
             except Exception as error:
                 done.set_exception(error)
@@ -105,9 +119,11 @@ class FixedOrderSum:
 
     def _average(self, gradients: Tensor) -> None:
         if gradients.is_sparse:  # has a bucket to itself, and is added in the order of the ranks
-            dist.all_reduce(gradients.div_(self._group.size()), group=self._group)
+            dist.all_reduce(gradients.div_(self.group.size()), group=self.group)
+        elif self._shared:
+            self._shared.reduce(gradients, mean_of_rows)
         else:
-            reduce_in_slices(gradients, self._group, mean_of_rows, partial(self._rows_like, gradients))
+            reduce_in_slices(gradients, self.group, mean_of_rows, partial(self._rows_like, gradients))
 
     def _rows_like(self, gradients: Tensor, shape: tuple[int, int]) -> Tensor:
         """New host memory costs a page fault every 4 KiB. Accelerators cache theirs."""

@@ -8,12 +8,13 @@ import torch
 
 from lightning_det.core.entry import entry_in, rank_in
 from lightning_det.ranks.orphans import ending_with_launcher, note_launcher
+from lightning_det.strategies.taking_turns import TakingTurns
 from lightning_det.trainer.internals.launching import UnevenNodes
 
 _THREADS = "OMP_NUM_THREADS"
 
 
-class FixedRanks(UnevenNodes):
+class FixedRanks(TakingTurns, UnevenNodes):
     parallel_devices: Any
 
     def __init__(self, *args: Any, ranks: int | None = None, **kwargs: Any) -> None:
@@ -47,8 +48,12 @@ class FixedRanks(UnevenNodes):
                 f"each rank. Have it start {ranks}, equally many on each node (torchrun --nproc-per-node, srun "
                 "--ntasks-per-node), and leave devices as it is. Or run the script with python alone."
             )
-        if self.root_device.type != "cpu" and len(devices) * nodes < ranks:
+        if self.root_device.type != "cpu" and self._shares_devices:
             self._prefer_backend("gloo")  # NCCL refuses two ranks on one card
+
+    @property
+    def _shares_devices(self) -> bool:
+        return self.ranks is not None and len(self._devices) * self.num_nodes < self.ranks
 
     def _started_externally(self, cluster: Any) -> int:
         """Lightning's default environment believes whatever size it is told."""
@@ -89,8 +94,9 @@ class FixedRanks(UnevenNodes):
         if (sharing := len(self.parallel_devices[self.local_rank % count :: count])) > 1:
             exception.args = (
                 f"{exception}\nlightning_det: under ranks={self.ranks}, {sharing} ranks share this device, and each "
-                "needs the memory for its own model, optimizer and activations. Give the run more devices, or devices "
-                "with more memory. Its checkpoints resume on any layout.",
+                "needs the memory for its own model and optimizer. They take turns with their activations, but not "
+                "across a collective within the step, such as SyncBatchNorm or self.log(sync_dist=True). Give the run "
+                "more devices, or devices with more memory. Its checkpoints resume on any layout.",
             )
 
 

@@ -46,7 +46,7 @@ def threads_after_closing_alone():
     left = None
     if dist.get_rank() == 0:
         summation._SECONDS_TO_CLOSE = 0.1
-        fixed.hook(None, SimpleNamespace(buffer=lambda: torch.ones(4)))
+        fixed.hook(None, SimpleNamespace(buffer=lambda: torch.ones(4), is_last=lambda: True))
         fixed.close()
         left = our_threads()
     dist.barrier()
