@@ -35,6 +35,7 @@ ON_GPU = {
     "gpu-steps": zoo_steps.measure,
     "gpu-compiled": steps.compiled,
     "gpu-ranks": shared_card.measure,
+    "gpu-overlap": summation.overlap_on_nccl,
     "gpu-fingerprint": fingerprint.on_gpu,
     "gpu-metrics": partial(metrics.measure, "cuda"),
     **{group.__name__: partial(kernels.measure, group) for group in kernels.GROUPS},

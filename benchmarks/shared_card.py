@@ -18,6 +18,7 @@ from lightning_det.strategies.pytorch_lightning import DeterministicDDPStrategy
 
 def _on_rank(rank: int, ranks: int, port: int, make: Callable[[], Job], steps: int, results: Any) -> None:
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     logging.disable(logging.INFO)
     model, batch = make()
     options = {"strategy": DeterministicDDPStrategy(ranks=ranks), "use_distributed_sampler": False} if ranks > 1 else {}

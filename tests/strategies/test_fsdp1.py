@@ -1,4 +1,4 @@
-"""FSDP1 on three CPU ranks. Full checkpoints are left to the GPU's tests: on the CPU, PyTorch crashes in saving one."""
+"""FSDP1 on three CPU ranks. Full checkpoints are left to test_nccl.py: on the CPU, PyTorch crashes in saving one."""
 
 from functools import partial
 
