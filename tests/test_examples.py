@@ -12,6 +12,7 @@ EXAMPLES = REPOSITORY / "examples"
 DIGITS = EXAMPLES / "digits"
 
 
+@pytest.mark.slow
 def test_the_demo_prints_what_the_readme_shows(tmp_path):
     [shown] = re.findall(r"```\n(1\. Trainer.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)
     output = python(DIGITS / "demo.py", cwd=tmp_path)

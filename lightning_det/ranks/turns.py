@@ -6,8 +6,8 @@ Turns change no number, so each rank decides by the memory that it has seen itse
 import secrets
 import threading
 import warnings
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
@@ -62,6 +62,17 @@ class Turns:
             self._is_over.set()
             holder.join()
         self._make_room()
+
+    @contextmanager
+    def passed_on_afterwards(self, *, only_after_error: bool = False) -> Iterator[None]:
+        """A save after an error needs the other ranks to come to theirs."""
+        try:
+            yield
+        except BaseException:
+            self.pass_on()
+            raise
+        if not only_after_error:
+            self.pass_on()
 
     def _hold(self, waits: int) -> None:
         """In a thread, since a collective may be called from anywhere, and PyTorch announces none."""

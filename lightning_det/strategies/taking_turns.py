@@ -28,11 +28,12 @@ class TakingTurns(DDPStrategy):
         return self._in_turn(super().training_step, args, kwargs, keeps_turn=keeps_turn)
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
-        loss = super().backward(*args, **kwargs)
-        if self._turns:
-            self._turns.pass_on()
-            if not self.lightning_module.automatic_optimization:
-                self._turns.take(self._kind_of_step())
+        if not (turns := self._turns):
+            return super().backward(*args, **kwargs)
+        with turns.passed_on_afterwards():
+            loss = super().backward(*args, **kwargs)
+        if not self.lightning_module.automatic_optimization:
+            turns.take(self._kind_of_step())
         return loss
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,13 +60,13 @@ class TakingTurns(DDPStrategy):
             turns.take(self._kind_of_step())
 
         # DDP calls the module once it has broadcast the buffers, for which it needs all ranks.
-        with self.lightning_module.register_forward_pre_hook(take) as hook:
+        with (
+            self.lightning_module.register_forward_pre_hook(take) as hook,
+            turns.passed_on_afterwards(only_after_error=keeps_turn),
+        ):
             if self.model is self.lightning_module:
                 take()
-            output = step(*args, **kwargs)
-        if not keeps_turn:
-            turns.pass_on()
-        return output
+            return step(*args, **kwargs)
 
     def _kind_of_step(self) -> tuple[Any, ...]:
         """An optimizer takes its memory at its first step."""

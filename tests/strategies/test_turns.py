@@ -14,12 +14,12 @@ from lightning_det.strategies import taking_turns
 from tests.strategies.configurations import recipe, with_strategy
 from tests.strategies.test_fixed_ranks import Contrastive
 from tests.support.card import GIB, share_the_host
-from tests.support.cases import partly_slow
+from tests.support.cases import first_and_slow
 from tests.support.data import validation
 from tests.support.model import Model, rows_of
-from tests.support.namespace import DeterministicDDPStrategy
+from tests.support.namespace import DeterministicDDPStrategy, pl
 from tests.support.processes import on_ranks
-from tests.support.runs import train
+from tests.support.runs import prepare, train
 from tests.trainer.test_loops import Manual
 
 
@@ -85,7 +85,7 @@ COUNTED = {
 }
 
 
-@pytest.mark.parametrize("name", partly_slow(COUNTED))
+@pytest.mark.parametrize("name", first_and_slow(COUNTED))
 def test_one_rank_holds_activations_unless_all_fit(tmp_path, name):
     large, small = zip(*on_ranks(company_by_need, tmp_path, name, ranks=2 if name == "two ranks" else 3), strict=True)
     assert {found[:3] for found in large} == {(1, 1, True)}
@@ -134,9 +134,33 @@ def equals_the_run_without_turns(root, name):
     assert card.times_given_back
 
 
-@pytest.mark.parametrize("name", partly_slow(MEETING))
+@pytest.mark.parametrize("name", first_and_slow(MEETING))
 def test_a_rank_that_waits_for_the_others_passes_its_turn_on(tmp_path, name):
     on_ranks(equals_the_run_without_turns, tmp_path, name)
+
+
+class Fails(Model):
+    def loss(self, batch):
+        raise ZeroDivisionError
+
+    def configure_callbacks(self):
+        return pl.callbacks.LambdaCallback(on_exception=self.meet)
+
+    def meet(self, *_):
+        self.has_met = all_arrive("after the error", 2, 120)
+
+
+def meets_after_an_error(root):
+    share_the_host(needed_bytes=50 * GIB)
+    run = prepare(root, on_one_device(Fails, 2, num_sanity_val_steps=0), "whole")
+    with pytest.raises(ZeroDivisionError):
+        run.fit()
+    return run.model.has_met
+
+
+@pytest.mark.slow
+def test_an_error_ends_the_turn(tmp_path):
+    assert all(on_ranks(meets_after_an_error, tmp_path, ranks=2))
 
 
 class MeetsInTheStore(Model):
@@ -153,6 +177,7 @@ def warnings_of_an_unseen_wait(root):
     return sum("takes no more turns" in str(warning.message) for warning in caught)
 
 
+@pytest.mark.slow
 def test_a_wait_that_is_no_collective_ends_the_turns(tmp_path):
     assert 1 in on_ranks(warnings_of_an_unseen_wait, tmp_path, ranks=2)
 
