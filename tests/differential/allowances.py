@@ -10,7 +10,7 @@ def may_become_equal(program, a, b):
 
 
 def may_come_apart(program, a, b):
-    allowed = _keyed_by_batch, _ordered_by_epoch, _keyed_by_generator, _used_up, may_become_equal
+    allowed = _keyed_by_batch, _ordered_by_epoch, _keyed_by_generator, _used_up, _rewound_after_sanity, may_become_equal
     return _unlike(a, b) or any(allows(program, a, b) for allows in allowed)
 
 
@@ -48,11 +48,13 @@ def _started_in_vain(program, call):
 
 
 def _seeded_in_vain(program, a, b):
-    """That dropped pass takes a seed from a stream's new `generator=`, in each epoch but the first."""
+    """That dropped pass draws from a new loader's own generators as it starts workers, in each epoch but the first."""
     loader = program.loaders.get((a.stage, a.source))
-    is_one_loader = a.what == b.what == "samples" and (a.stage, a.source) == (b.stage, b.source) == ("train", a.source)
+    is_one_loader = loader and a.stage == "train" and (a.what, a.stage, a.source) == (b.what, b.stage, b.source)
     is_reloaded = program.built.endswith("each epoch") and (a.turn == 0) != (b.turn == 0)
-    return is_one_loader and is_reloaded and not loader.is_map and bool(loader.generator and loader.workers)
+    if not (is_one_loader and is_reloaded and loader.workers):
+        return False
+    return a.what == "order" and loader.order.home != "global" if loader.is_map else bool(loader.generator)
 
 
 def _used_up(program, a, b):
@@ -60,6 +62,12 @@ def _used_up(program, a, b):
     loader = program.loaders.get((a.stage, a.source))
     is_later_fit = a.what == "samples" and a.fit != b.fit and program.built == "once"
     return is_later_fit and loader.is_map and loader.workers > 0 and loader.randomness.home == "held"
+
+
+def _rewound_after_sanity(program, a, b):
+    """Lightning puts the generators back after its sanity check, so training begins with the same numbers."""
+    is_sanity = any(each.stage == "val" and each.turn == 0 for each in (a, b))
+    return program.sanity_check and is_sanity and a.stage != b.stage
 
 
 def _validation_repeats(a, b):
