@@ -10,7 +10,8 @@ def may_become_equal(program, a, b):
 
 
 def may_come_apart(program, a, b):
-    allowed = _keyed_by_batch, _ordered_by_epoch, _keyed_by_generator, _used_up, _rewound_after_sanity, may_become_equal
+    allowed = _keyed_by_batch, _ordered_by_epoch, _ordered_by_seed, _keyed_by_generator, _used_up
+    allowed += _rewound_after_sanity, may_become_equal
     return _unlike(a, b) or any(allows(program, a, b) for allows in allowed)
 
 
@@ -48,20 +49,24 @@ def _started_in_vain(program, call):
 
 
 def _seeded_in_vain(program, a, b):
-    """That dropped pass draws from a new loader's own generators as it starts workers, in each epoch but the first."""
-    loader = program.loaders.get((a.stage, a.source))
-    is_one_loader = loader and a.stage == "train" and (a.what, a.stage, a.source) == (b.what, b.stage, b.source)
+    """That dropped pass moves on what a new loader has seeded for itself, in each epoch but the first."""
     is_reloaded = program.built.endswith("each epoch") and (a.turn == 0) != (b.turn == 0)
-    if not (is_one_loader and is_reloaded and loader.workers):
+    return is_reloaded and a.what == b.what and all(_has_own_seed(program, each) for each in (a, b))
+
+
+def _has_own_seed(program, place):
+    if place.stage != "train" or not (loader := program.loaders.get((place.stage, place.source))):
         return False
-    return a.what == "order" and loader.order.home != "global" if loader.is_map else bool(loader.generator)
+    if loader.is_map:
+        return place.what == "order" and loader.order.home != "global"
+    return bool(loader.generator and loader.workers) or loader.randomness.home != "global"
 
 
 def _used_up(program, a, b):
     """A fit moves a map-style dataset's generator on, also where only its workers' copies would have been."""
     loader = program.loaders.get((a.stage, a.source))
     is_later_fit = a.what == "samples" and a.fit != b.fit and program.built == "once"
-    return is_later_fit and loader.is_map and loader.workers > 0 and loader.randomness.home == "held"
+    return is_later_fit and loader.is_map and loader.workers > 0 and loader.randomness.home.startswith("held")
 
 
 def _rewound_after_sanity(program, a, b):
@@ -104,6 +109,12 @@ def _ordered_by_epoch(program, a, b):
     loader = program.loaders[a.stage, a.source]
     shuffles_by_generator = loader.sampler == "shuffle" and loader.generator and not program.lightning_slices
     return shuffles_by_generator or loader.order.home == "held"
+
+
+def _ordered_by_seed(program, a, b):
+    """Without seed_everything, Lightning seeds its DistributedSampler with 0. The released order follows the script."""
+    is_other_seed = program.seeding == "by hand" and program.start_of(a.fit) != program.start_of(b.fit)
+    return a.what == "order" and program.lightning_slices and is_other_seed
 
 
 def _keyed_by_generator(program, a, b):

@@ -53,6 +53,13 @@ def _loaders(draw, datasets, salt):
     return Loader(dataset, workers=workers, salt=salt, **options)
 
 
+def _with_an_end(*loaders):
+    """A sampler that is its own iterator never ends, and beside a stream Lightning has no length to stop it by."""
+    if all(loader.is_map for loader in loaders):
+        return loaders
+    return tuple(replace(each, sampler="own") if each.sampler == "own iterator" else each for each in loaders)
+
+
 @st.composite
 def _stage(draw, datasets, salt):
     """Only loaders that are built alike are seeded alike: others would use their equal numbers at different rates."""
@@ -61,7 +68,7 @@ def _stage(draw, datasets, salt):
     if second is None:
         return (first,)
     if second == "unrelated":
-        return first, draw(_loaders(datasets, salt + 1))
+        return _with_an_end(first, draw(_loaders(datasets, salt + 1)))
     if second == "seeded alike":
         return first, first
     shares = second == "shares generator" and first.generator
