@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_det.ranks.card import card_of
+from lightning_det.ranks.card import Card
 from lightning_det.ranks.distributed import collectives_begun
 from lightning_det.ranks.summation import FixedOrderSum
 
@@ -36,17 +36,16 @@ _installed: WeakKeyDictionary[DistributedDataParallel, SumHook] = WeakKeyDiction
 
 
 def fix_order_of_sums(
-    model: DistributedDataParallel, device: torch.device, timeout: timedelta | None = None
+    model: DistributedDataParallel, device: torch.device, timeout: timedelta | None = None, card: Card | None = None
 ) -> SumHook | None:
     """Called before the first batch, since DDP takes only one hook and the user may register theirs until then."""
-    size = model.process_group.size()
-    card = card_of(device) if size > 1 and dist.get_backend(model.process_group) == "gloo" else None
     if model not in _installed:
         if (has_hook(model) or model.gradient_as_bucket_view) and not model._has_rebuilt_buckets:
             # Here the layout still counts, in the hook's sum or in the gradients' alignment. So it is settled at once.
             model.reducer._push_all_rebuilt_params()
             model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
-        if has_hook(model) or (size <= 2 and not card):  # a + b is b + a
+        # Two ranks need no fixed order, as a + b is b + a. On a shared card they need the hook for its speed and turns.
+        if has_hook(model) or (model.process_group.size() <= 2 and not card):
             return None
         _installed[model] = SumHook(model.process_group)
         model.register_comm_hook(None, _installed[model].hook)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_det.ranks.card import card_of
+from lightning_det.ranks.card import Card, card_of
 from lightning_det.ranks.ddp import count_waits
 from lightning_det.ranks.turns import Turns
 
@@ -15,12 +15,13 @@ else:
 
 
 class TakingTurns(DDPStrategy):
+    _shared_card: Card | None = None
     _turns: Turns | None = None
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
         super().setup(*args, **kwargs)
         if self._shares_devices and (card := card_of(self.root_device)):
-            self._turns = Turns(card, partial(count_waits, self.model))
+            self._shared_card, self._turns = card, Turns(card, partial(count_waits, self.model))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Under automatic optimization, the backward pass is still to come."""

@@ -12,7 +12,7 @@ from lightning_det.ranks import ddp, shared_rows
 from lightning_det.ranks.card import card_of
 from lightning_det.ranks.summation import mean_of_rows, reduce_in_slices
 from tests.ranks.test_reductions import everyones
-from tests.support.card import HostCard, share_the_host
+from tests.support.card import HostCard
 from tests.support.processes import on_ranks
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -67,8 +67,7 @@ def test_where_one_rank_cannot_share_memory_none_does():
 
 def two_ranks_average_as_ddp_does(device):
     rank, _ = meet()
-    if device == "cpu":
-        share_the_host()
+    card = card_of(torch.device(device)) or HostCard()
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         ends = torch.finfo(dtype)
         scales = torch.tensor([ends.tiny / 8, 1, ends.max / 2]).repeat(999)
@@ -76,7 +75,7 @@ def two_ranks_average_as_ddp_does(device):
         found = []
         for is_ours in (False, True):
             model = DistributedDataParallel(torch.nn.Linear(len(scales), 1, False, device, dtype))
-            hook = is_ours and ddp.fix_order_of_sums(model, torch.device(device))
+            hook = is_ours and ddp.fix_order_of_sums(model, torch.device(device), card=card)
             model(inputs[rank]).backward()
             found.append(model.module.weight.grad[0])
         assert hook.summation._shared

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_det.ranks import ddp
 from lightning_det.strategies import taking_turns
 
 GIB = 2**30
@@ -34,5 +33,5 @@ class HostCard:
 def share_the_host(**options):
     """For a rank's own process, since it is never undone."""
     card = HostCard(**options)
-    ddp.card_of = taking_turns.card_of = lambda device: card
+    taking_turns.card_of = lambda device: card
     return card
