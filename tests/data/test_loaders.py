@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from tests.support.cases import partly_slow
 from tests.support.data import BATCH, ROWS, WIDTH, Rows, StatefulStream, Stream, jitter, shuffled, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
@@ -295,7 +296,7 @@ RECIPES = {name: Recipe(train=make) for name, make in LOADERS.items()} | {
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", partly_slow(RECIPES))
 def test_resumes_inside_an_epoch(tmp_path, name):
     assert_resumes(tmp_path, RECIPES[name], every=3)
 

@@ -18,6 +18,7 @@ OTHER_NAMESPACE = "pytorch_lightning" if os.environ.get("LIGHTNING") == "lightni
 PASSES = (0, "same", "same")
 
 
+@pytest.mark.slow
 def test_a_clean_script_passes_and_its_files_stay_untouched(check, project):
     (project / "saved").mkdir()
     (project / "saved" / "last.ckpt").write_text("the user's own")

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from tests.support.cases import partly_slow
 from tests.support.data import BATCH, Stream, validation
 from tests.support.model import Model
 from tests.support.namespace import pl
@@ -271,7 +272,7 @@ if hasattr(pl.callbacks, "EMAWeightAveraging"):
 SAVES = {"step": ({"every_n_train_steps": 1}, 4), "validation": (AT_VALIDATION_END, 2), "epoch": (AT_EPOCH_END, 1)}
 
 
-@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("save", partly_slow(SAVES))
 @pytest.mark.parametrize("name", RECIPES)
 def test_resumes(tmp_path, name, save):
     options, every = SAVES[save]
