@@ -1,8 +1,6 @@
 """A ledger on real FTP and SFTP servers."""
 
-import os
 import shutil
-import signal
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,7 +16,7 @@ from tests.support.faults import Faulty
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
 from tests.support.runs import AT_EPOCH_END, Recipe, train
-from tests.trainer.test_stops import Interrupts
+from tests.trainer.test_stops import with_kill
 
 PASSWORD_ONLY = {"look_for_keys": False, "allow_agent": False}
 
@@ -93,9 +91,7 @@ def on_three(url, **trainer):
 
 
 def until_killed(root, url):
-    chosen = on_three(url)
-    chosen.callbacks = lambda: [Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))]
-    train(root, chosen)
+    train(root, with_kill(on_three(url)))
 
 
 def resumes(root, url):

@@ -1,6 +1,5 @@
 """No thread may free a tensor once a fit is over. While Python exits, that aborts the rank of a good run."""
 
-import os
 import sys
 import threading
 import weakref
@@ -14,7 +13,7 @@ from lightning_det.ranks import summation
 from lightning_det.ranks.distributed import DistributedRanks
 from tests.strategies.configurations import recipe, with_strategy
 from tests.support.model import Model
-from tests.support.processes import on_ranks
+from tests.support.processes import join_gloo, on_ranks
 from tests.support.runs import train
 
 
@@ -41,7 +40,7 @@ def test_the_sums_thread_ends_with_the_fit(tmp_path):
 
 
 def threads_after_closing_alone():
-    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+    join_gloo()
     fixed = summation.FixedOrderSum(dist.group.WORLD, torch.device("cpu"))
     left = None
     if dist.get_rank() == 0:
@@ -59,7 +58,7 @@ def test_closing_gives_up_on_a_rank_that_never_comes():
 
 def gloo_frees_a_tensor_after(exchange):
     """Keeps one of gloo's threads on rank 0 busy with a finished collective, as a loaded machine does."""
-    dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
+    rank = join_gloo()
     returned, freed_late = threading.Event(), threading.Event()
     tensor = torch.ones(3)
     if rank == 0:

@@ -1,6 +1,5 @@
 """Sums between ranks, whose order must depend on the ranks alone."""
 
-import os
 from contextlib import nullcontext
 
 import pytest
@@ -12,7 +11,7 @@ from lightning_det.kernels import select_arithmetic
 from lightning_det.ranks.reductions import sums_in_fixed_order
 from tests.strategies.configurations import recipe, with_strategy
 from tests.support.model import Model
-from tests.support.processes import on_ranks
+from tests.support.processes import join_gloo, on_ranks
 from tests.support.runs import train
 
 
@@ -26,7 +25,7 @@ def in_order(rows):
 
 
 def sums(device):
-    dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
+    rank = join_gloo()
     stock = dist.all_reduce
     with sums_in_fixed_order():
         for shape in [(), (0,), (2,), (7, 1001)]:

@@ -1,6 +1,5 @@
 """Ranks on one GPU add in its memory, with the bits that a backend would give."""
 
-import os
 import warnings
 
 import pytest
@@ -13,18 +12,13 @@ from lightning_det.ranks.card import card_of
 from lightning_det.ranks.summation import mean_of_rows, reduce_in_slices
 from tests.ranks.test_reductions import everyones
 from tests.support.card import HostCard
-from tests.support.processes import on_ranks
+from tests.support.processes import join_gloo, on_ranks
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
-def meet():
-    dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
-    return rank, dist.group.WORLD
-
-
 def adds_as_the_backend_does(device):
-    rank, group = meet()
+    rank, group = join_gloo(), dist.group.WORLD
     shared_rows._BYTES_A_ROW = 1024
     shared = shared_rows.share_rows(card_of(torch.device(device)) or HostCard(), group)
     for length in (0, 1, 2, 256, 257, 5003):
@@ -48,7 +42,7 @@ def refuse(*_):
 
 
 def warnings_without_ipc():
-    rank, group = meet()
+    rank, group = join_gloo(), dist.group.WORLD
     found = []
     for failing_rank, owner, name in [(2, shared_rows.pickle, "loads"), (0, shared_rows.ForkingPickler, "dumps")]:
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
@@ -66,7 +60,7 @@ def test_where_one_rank_cannot_share_memory_none_does():
 
 
 def two_ranks_average_as_ddp_does(device):
-    rank, _ = meet()
+    rank = join_gloo()
     card = card_of(torch.device(device)) or HostCard()
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         ends = torch.finfo(dtype)

@@ -15,7 +15,7 @@ from lightning_det.ranks.roll_call import all_arrive
 from tests.strategies.configurations import recipe, with_strategy
 from tests.support.data import BATCH, Rows
 from tests.support.namespace import pl
-from tests.support.processes import on_ranks
+from tests.support.processes import join_gloo, on_ranks
 from tests.trainer.test_after_stop import At, ctrl_c, resume, saved_step, stop, terminate
 
 DDP = replace(with_strategy(recipe(), "det_ddp"), save=None)
@@ -92,7 +92,7 @@ def test_an_exception_hangs_nobody_and_is_saved(tmp_path, failing):
 
 
 def answers_to_roll_calls():
-    dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
+    rank = join_gloo()
     together = all_arrive("together", 2, 200)
     early = rank == 0 and all_arrive("apart", 2, 0.05)
     dist.barrier()
@@ -106,7 +106,7 @@ def test_a_latecomer_does_not_count_a_rank_that_gave_up():
 
 
 def steps_until_asked():
-    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+    join_gloo()
     poll, counts = Poll(DistributedRanks("cpu"), in_every_step=False), []
     for seconds in (1, 0, 0, 0):
         time.sleep(seconds)

@@ -1,7 +1,6 @@
 """Three real ranks under DDP: state for each rank, sound streams, and sums in a fixed order."""
 
 import io
-import os
 from functools import partial
 
 import pytest
@@ -20,7 +19,7 @@ from tests.support.cases import partly_slow
 from tests.support.data import shuffled
 from tests.support.model import Model, sha
 from tests.support.namespace import pl
-from tests.support.processes import on_ranks
+from tests.support.processes import join_gloo, on_ranks
 from tests.support.runs import AT_VALIDATION_END, assert_resumes, train
 from tests.trainer.test_loops import Measured
 
@@ -141,7 +140,7 @@ def test_the_entry_stays_under_32_kb_a_rank(tmp_path):
 
 
 def gradients_by_layout(device, fixed):
-    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+    join_gloo()
     found = []
     for bucket_cap_mb in (1e-4, 0.01, 25):
         torch.manual_seed(0)

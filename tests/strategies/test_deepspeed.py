@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,7 +14,7 @@ from tests.support.model import Model, sha
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
 from tests.support.runs import train
-from tests.trainer.test_stops import Interrupts
+from tests.trainer.test_stops import with_kill
 
 pytestmark = pytest.mark.deepspeed
 
@@ -71,8 +69,7 @@ WINDOWS = {"accumulate_grad_batches": 3, "every": 1, "max_epochs": 2}
 
 def until_killed(root, stage):
     torch.save(ending(train(root, zero(stage)))[0], root / f"whole{os.environ['LOCAL_RANK']}.pt")
-    killer = Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))
-    train(root, replace(zero(stage), callbacks=lambda: [killer]), "killed")
+    train(root, with_kill(zero(stage)), "killed")
 
 
 def resumes(root, stage):

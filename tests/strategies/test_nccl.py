@@ -1,7 +1,6 @@
 """Three ranks over real NCCL on one GPU. NCCL accepts that where each poses as a host of its own."""
 
 import os
-import signal
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +17,7 @@ from tests.strategies.test_fixed_ranks import Contrastive
 from tests.support.namespace import DeterministicDDPStrategy, pl
 from tests.support.processes import on_ranks
 from tests.support.runs import AT_VALIDATION_END, train
-from tests.trainer.test_stops import Interrupts
+from tests.trainer.test_stops import with_kill
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"accelerator": "cuda"}
@@ -64,9 +63,7 @@ SET_UPS = {
 
 
 def outcome(root, chosen, name, source=None):
-    killer = Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))
-    chosen = replace(chosen, callbacks=lambda: [killer] * (name == "killed"))
-    run = train(root, chosen, name, source)
+    run = train(root, with_kill(chosen) if name == "killed" else chosen, name, source)
     return run.state, run.report.status, torch.distributed.get_backend()
 
 

@@ -1,8 +1,5 @@
 """FSDP2 on three CPU ranks, with full and sharded checkpoints."""
 
-import os
-import signal
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,7 +12,7 @@ from tests.support.faults import STEP, Faulty
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
 from tests.support.runs import AT_VALIDATION_END, assert_resumes, train
-from tests.trainer.test_stops import Interrupts
+from tests.trainer.test_stops import with_kill
 
 
 class Strategy(DeterministicMixin, pl.strategies.ModelParallelStrategy):
@@ -44,9 +41,8 @@ def test_resumes_inside_a_window(tmp_path, folders):
 
 
 def outcome(root, folders, name, source=None):
-    killer = Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))
     chosen = sharded(folders, save={"every_n_train_steps": 5})
-    run = train(root, replace(chosen, callbacks=lambda: [killer] * (name == "killed")), name, source)
+    run = train(root, with_kill(chosen) if name == "killed" else chosen, name, source)
     return run.state, run.report.status
 
 

@@ -80,6 +80,12 @@ def on_ranks(function, *arguments, ranks=3):
     return Job(ranks, function, *arguments).results()
 
 
+def join_gloo():
+    """Makes the default group in a process of `on_ranks`, and gives its rank."""
+    torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+    return torch.distributed.get_rank()
+
+
 def kill_tree(pid):
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)

@@ -1,7 +1,5 @@
 """The callback and the strategies in a real Trainer on a GPU."""
 
-import os
-import signal
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +14,7 @@ from tests.support.model import Model
 from tests.support.namespace import pl
 from tests.support.processes import on_ranks
 from tests.support.runs import AT_EPOCH_END, Recipe, assert_resumes, prepare, train
-from tests.trainer.test_stops import Interrupts
+from tests.trainer.test_stops import with_kill
 
 pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
@@ -33,9 +31,8 @@ class Recurrent(Model):
 
 
 def recurrent_outcome(root, name, source=None):
-    killer = Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))
     recipe = Recipe(Recurrent, val=validation, save={"every_n_train_steps": 5}, trainer=CUDA)
-    run = train(root, replace(recipe, callbacks=lambda: [killer] * (name == "killed")), name, source)
+    run = train(root, with_kill(recipe) if name == "killed" else recipe, name, source)
     return run.state, run.report.status
 
 

@@ -105,6 +105,12 @@ class Interrupts(pl.Callback):
             act()
 
 
+def with_kill(recipe):
+    """For a process of its own, which gets SIGKILL at an epoch's end."""
+    killer = Interrupts("on_train_epoch_end", partial(os.kill, os.getpid(), signal.SIGKILL))
+    return replace(recipe, callbacks=lambda: [*recipe.callbacks(), killer])
+
+
 HOOKS = ["on_train_batch_start", "on_after_backward", "on_validation_batch_end", "on_train_epoch_end"]
 SIGNALLED = Recipe(Measured, val=validation, save=None, trainer={"accumulate_grad_batches": 3, "max_epochs": 4})
 
