@@ -1,6 +1,12 @@
 """What ranks that share a GPU need to know of it."""
 
+import os
+import re
+
 import torch
+
+# The least that PyTorch accepts.
+_KEEP_BLOCKS_WHOLE = "max_split_size_mb:21"
 
 
 class Card:
@@ -14,6 +20,12 @@ class Card:
 
     def reserved_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.device)
+
+    def keep_blocks_whole(self, wanted: bool) -> None:
+        """A gradient that is cut from a freed activation's block would keep all of that from being given back."""
+        users = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+        if not re.search("split|segment|backend", users):
+            torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [_KEEP_BLOCKS_WHOLE * wanted, users])))
 
     def give_back_cache(self) -> None:
         with torch.cuda.device(self.device):  # a new thread would start on the first card

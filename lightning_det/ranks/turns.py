@@ -36,6 +36,7 @@ class Turns:
         self._measured: set[Hashable] = set()
         self._is_over = threading.Event()
         self._holder: threading.Thread | None = None
+        card.keep_blocks_whole(self._is_on)
 
     def take(self, kind: Hashable) -> None:
         """The first step of each kind always waits for its turn, since nothing tells what it will need."""
@@ -62,6 +63,10 @@ class Turns:
             self._is_over.set()
             holder.join()
         self._make_room()
+
+    def close(self) -> None:
+        self.pass_on()
+        self._card.keep_blocks_whole(False)
 
     @contextmanager
     def passed_on_afterwards(self, *, only_after_error: bool = False) -> Iterator[None]:

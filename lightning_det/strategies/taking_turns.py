@@ -49,7 +49,7 @@ class TakingTurns(DDPStrategy):
     def teardown(self) -> None:
         turns, self._turns = self._turns, None
         if turns:
-            turns.pass_on()
+            turns.close()
         super().teardown()
 
     def _in_turn(self, step: Callable[..., Any], args: Any, kwargs: Any, *, keeps_turn: bool = False) -> Any:

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_det.ranks import turns
+from lightning_det.ranks.card import Card
 from lightning_det.ranks.roll_call import all_arrive
-from lightning_det.strategies import taking_turns
 from tests.strategies.configurations import recipe, with_strategy
 from tests.strategies.test_fixed_ranks import Contrastive
 from tests.support.card import GIB, share_the_host
@@ -189,16 +189,23 @@ class FillsTheCard(Model):
         return super().loss(batch) * kept_for_backward
 
 
-def outcome_on_a_full_card(root, takes_turns):
-    if not takes_turns:
-        taking_turns.card_of = lambda device: None
+def outcome_on_a_full_card(root, left_out=None):
+    if left_out:
+        setattr(*left_out, lambda *_: None)
     try:
-        return train(root, on_one_device(FillsTheCard, accelerator="cuda", limit_val_batches=0)).report.status
+        status = train(root, on_one_device(FillsTheCard, accelerator="cuda", limit_val_batches=0)).report.status
     except RuntimeError as error:
         return str(error)
+    assert torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"] == -1
+    return status
 
 
 @pytest.mark.gpu
 def test_ranks_train_on_a_card_that_holds_the_activations_of_two(tmp_path):
-    assert on_ranks(outcome_on_a_full_card, tmp_path, True) == ["fresh"] * 3
-    assert any("3 ranks share this device" in text for text in on_ranks(outcome_on_a_full_card, tmp_path, False))
+    assert on_ranks(outcome_on_a_full_card, tmp_path) == ["fresh"] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("left_out", [(turns.Turns, "take"), (Card, "keep_blocks_whole")], ids=["turns", "blocks"])
+def test_without_turns_or_with_split_blocks_that_card_runs_out_of_memory(tmp_path, left_out):
+    assert any("3 ranks share this device" in text for text in on_ranks(outcome_on_a_full_card, tmp_path, left_out))

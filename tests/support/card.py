@@ -26,6 +26,9 @@ class HostCard:
     def reserved_bytes(self):
         return self.needed_bytes
 
+    def keep_blocks_whole(self, wanted):
+        pass
+
     def give_back_cache(self):
         self.times_given_back += 1
 
