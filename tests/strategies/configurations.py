@@ -40,6 +40,11 @@ def with_strategy(chosen, strategy, devices=3):
     return replace(chosen, trainer=chosen.trainer | {"strategy": strategy, "devices": devices})
 
 
+def on_nodes(chosen, strategy):
+    """For three processes that run `as_a_node`."""
+    return with_strategy(replace(chosen, trainer=chosen.trainer | {"accelerator": "cuda", "num_nodes": 3}), strategy, 1)
+
+
 def resumes(root, name, strategy, devices=3):
     assert_resumes(root, with_strategy(CONFIGURATIONS[name], strategy, devices), every=3)
 

@@ -1,4 +1,4 @@
-"""Real DeepSpeed on three CPU ranks. Lightning's strategy asks for CUDA, but DeepSpeed itself does not."""
+"""Real DeepSpeed on three ranks: over NCCL where there is a GPU, since DeepSpeed then takes it, else on the CPU."""
 
 import logging
 import os
@@ -9,17 +9,23 @@ import torch
 
 from lightning_det import DeterministicMixin
 from tests.core.test_agreement import attempt
-from tests.strategies.configurations import recipe, with_strategy
+from tests.strategies.configurations import on_nodes, recipe, with_strategy
 from tests.support.model import Model, sha
 from tests.support.namespace import pl
-from tests.support.processes import on_ranks
+from tests.support.processes import as_a_node, on_ranks
 from tests.support.runs import train
 from tests.trainer.test_stops import with_kill
 
 pytestmark = pytest.mark.deepspeed
 
 
-class OnCpu(DeterministicMixin, pl.strategies.DeepSpeedStrategy):
+class Strategy(DeterministicMixin, pl.strategies.DeepSpeedStrategy):
+    pass
+
+
+class OnCpu(Strategy):
+    """Lightning's strategy asks for CUDA, but DeepSpeed itself does not."""
+
     def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
         import deepspeed
 
@@ -51,10 +57,9 @@ class Drifts(Model):
 
 
 def zero(stage, model=Drifts, every=5, **options):
-    strategy = partial(
-        OnCpu, stage=stage, logging_level=logging.ERROR, reduce_bucket_size=99, allgather_bucket_size=100
-    )
-    return with_strategy(recipe(model, save={"every_n_train_steps": every}, **options), strategy)
+    place, kind = (on_nodes, Strategy) if torch.cuda.is_available() else (with_strategy, OnCpu)
+    strategy = partial(kind, stage=stage, logging_level=logging.ERROR, reduce_bucket_size=99, allgather_bucket_size=100)
+    return place(recipe(model, save={"every_n_train_steps": every}, **options), strategy)
 
 
 def ending(run):
@@ -67,13 +72,17 @@ def ending(run):
 WINDOWS = {"accumulate_grad_batches": 3, "every": 1, "max_epochs": 2}
 
 
+def own_file(root):
+    return root / f"whole {os.environ['NODE_RANK']} {os.environ['LOCAL_RANK']}.pt"
+
+
 def until_killed(root, stage):
-    torch.save(ending(train(root, zero(stage)))[0], root / f"whole{os.environ['LOCAL_RANK']}.pt")
+    torch.save(ending(train(root, zero(stage)))[0], own_file(root))
     train(root, with_kill(zero(stage)), "killed")
 
 
 def resumes(root, stage):
-    source, whole = root / "killed" / "0000.ckpt", torch.load(root / f"whole{os.environ['LOCAL_RANK']}.pt")
+    source, whole = root / "killed" / "0000.ckpt", torch.load(own_file(root))
     assert ending(train(root, zero(stage), "resumed", source)) == (whole, "verified", 3)
     run, stopped, _ = attempt(root, zero(stage, partial(Drifts, drift=True)), "diverged", source)
     assert (stopped, run.report.divergence.step, run.report.divergence.kind) == (True, 6, "grad")
@@ -92,5 +101,6 @@ def resumes(root, stage):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_kill_and_resume(tmp_path, stage):
-    assert on_ranks(until_killed, tmp_path, stage) == [None] * 3
-    on_ranks(resumes, tmp_path, stage)
+    run = partial(on_ranks, as_a_node) if torch.cuda.is_available() else on_ranks
+    assert run(until_killed, tmp_path, stage) == [None] * 3
+    run(resumes, tmp_path, stage)

@@ -1,7 +1,5 @@
-"""Three ranks over real NCCL on one GPU. NCCL accepts that where each poses as a host of its own."""
+"""Three ranks over real NCCL on one GPU."""
 
-import os
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,32 +10,22 @@ from lightning_det import DeterministicMixin
 from lightning_det.state.dtensor import DTensorSeeding
 from tests.core.test_agreement import attempt
 from tests.strategies import test_sharded as fsdp2
-from tests.strategies.configurations import recipe, with_strategy
+from tests.strategies.configurations import on_nodes, recipe, with_strategy
 from tests.strategies.test_fixed_ranks import Contrastive
 from tests.support.namespace import DeterministicDDPStrategy, pl
-from tests.support.processes import on_ranks
+from tests.support.processes import as_a_node, on_ranks
 from tests.support.runs import AT_VALIDATION_END, train
 from tests.trainer.test_stops import with_kill
 
 pytestmark = pytest.mark.gpu
-ON_GPU = {"accelerator": "cuda"}
 # The first checkpoint lies inside a window.
 WINDOWS = {"save": AT_VALIDATION_END, "accumulate_grad_batches": 3, "val_check_interval": 2}
 
 
-def as_a_node(function, *arguments):
-    node = os.environ["LOCAL_RANK"]
-    os.environ.update(NODE_RANK=node, LOCAL_RANK="0", NCCL_HOSTID=f"host{node}")
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    return function(*arguments)
-
-
-def on_nodes(chosen, strategy):
-    return replace(chosen, trainer=chosen.trainer | ON_GPU | {"strategy": strategy, "devices": 1, "num_nodes": 3})
-
-
 class DropsOnADTensor(fsdp2.Sharded):
     def loss(self, batch):
+        for _ in range(self.global_rank):  # so that the ranks' generators part again
+            torch.rand(1, device=self.device)
         ones = DTensor.from_local(torch.ones(99, device=self.device), self.device_mesh["data_parallel"], [Replicate()])
         return super().loss(batch) * torch.nn.functional.dropout(ones, training=self.training).to_local().mean()
 
@@ -50,7 +38,7 @@ def fsdp1(kind):
     return on_nodes(recipe(**WINDOWS), partial(FSDP, auto_wrap_policy={torch.nn.Linear}, state_dict_type=kind))
 
 
-CONTRASTIVE = recipe(Contrastive, sync_batchnorm=True, **ON_GPU, **WINDOWS)
+CONTRASTIVE = recipe(Contrastive, sync_batchnorm=True, accelerator="cuda", **WINDOWS)
 SET_UPS = {
     "DDP with SyncBatchNorm": on_nodes(CONTRASTIVE, "det_ddp"),
     "FSDP, full": fsdp1("full"),

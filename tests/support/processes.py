@@ -80,6 +80,17 @@ def on_ranks(function, *arguments, ranks=3):
     return Job(ranks, function, *arguments).results()
 
 
+def as_a_node(function, *arguments):
+    """NCCL accepts ranks on one card where each poses as a host of its own."""
+    node = os.environ["LOCAL_RANK"]
+    os.environ.update(NODE_RANK=node, LOCAL_RANK="0", NCCL_HOSTID=f"host{node}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    result = function(*arguments)
+    # Lightning does this at exit, which these processes skip. The others would lose what NCCL has yet to send.
+    torch.distributed.destroy_process_group()
+    return result
+
+
 def join_gloo():
     """Makes the default group in a process of `on_ranks`, and gives its rank."""
     torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
