@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import (
     fingerprint,
+    gpu_time,
     kernels,
     large_data,
     long_runs,
@@ -39,6 +40,7 @@ ON_GPU = {
     "gpu-fingerprint": fingerprint.on_gpu,
     "gpu-metrics": partial(metrics.measure, "cuda"),
     **{group.__name__: partial(kernels.measure, group) for group in kernels.GROUPS},
+    "gpu-busy": gpu_time.measure,
 }
 
 
