@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -12,6 +13,8 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
+
+from lightning_det.owners import owner_of
 
 _SCALARS = (bool, int, float, np.bool_, np.number)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
@@ -39,7 +42,7 @@ class UnsavedScalars:
         for holder, module in self._model.named_modules():
             for name, value in () if holder in self._lazy or isinstance(module, Metric) else list(vars(module).items()):
                 is_scalar = issubclass(type(value), _SCALARS) or (type(value) is torch.Tensor and value.ndim == 0)
-                if is_scalar and name != "training":
+                if is_scalar and name != "training" and not _is_flag_of_a_library(module, name, value):
                     yield (holder, name), module, value
 
     def _changed(self) -> dict[str, Any]:
@@ -85,6 +88,14 @@ class UnsavedScalars:
 
 def track_line(tracked: Sequence[str], more: Sequence[str]) -> str:
     return f"Deterministic(track={json.dumps([*tracked, *more])})"
+
+
+def _is_flag_of_a_library(module: nn.Module, name: str, value: Any) -> bool:
+    """Such a flag notes what this process has set up, such as hooks. Restoring it would skip that."""
+    if not (name.startswith("_") and type(value) is bool):
+        return False
+    home = type(module).__module__
+    return owner_of(home, getattr(sys.modules.get(home), "__file__", None) or "") == "library"
 
 
 def _mark(value: Any) -> Any:
