@@ -1,4 +1,7 @@
-"""For how long a step keeps the GPU busy, and in which kernels. The rest of the step it waits for the host."""
+"""For how long work keeps the GPU busy, and in which kernels. The rest of its time it waits for the host.
+
+Launches stay slower once the profiler has run, so this comes after all timings.
+"""
 
 from collections import Counter
 from typing import Any
@@ -7,14 +10,16 @@ import pytorch_lightning as pl
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import zoo
+from benchmarks import attention, steps, zoo
 from benchmarks.fitting import ON_GPU, STOCK, WARM_UP_STEPS, fit, repeating
-from benchmarks.timing import OURS
+from benchmarks.kernels import MODES
+from benchmarks.models import Job
+from benchmarks.timing import OURS, seconds_a_call
 
-STEPS = 2
+STEPS, CALLS = 2, 20
 
 
-class KernelTimes(pl.Callback):
+class ProfilesSteps(pl.Callback):
     def __init__(self) -> None:
         self.profile = profile(activities=[ProfilerActivity.CUDA])
 
@@ -23,28 +28,46 @@ class KernelTimes(pl.Callback):
             torch.cuda.synchronize()
             switch()
 
-    def milliseconds(self) -> Counter[str]:
-        times: Counter[str] = Counter()
-        for event in self.profile.profiler.kineto_results.events():
-            if event.device_type() == torch.autograd.DeviceType.CUDA:
-                times[event.name()] += event.duration_ns() / 1e6 / STEPS
-        return times
+
+def _milliseconds_by_kernel(recorded: profile, repeats: int) -> Counter[str]:
+    times: Counter[str] = Counter()
+    for event in recorded.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times[event.name()] += event.duration_ns() / 1e6 / repeats
+    return times
 
 
-def explain(name: str) -> None:
-    """Launches stay slower once the profiler has run, so this comes after all timings."""
-    model, batch = zoo.build(name)
-    watches = {STOCK: KernelTimes(), OURS: KernelTimes()}
-    for contender, watch in watches.items():
-        fit(contender, model, repeating(*batch), max_steps=WARM_UP_STEPS + STEPS, callbacks=[watch], **ON_GPU)
-    stock, ours = (watch.milliseconds() for watch in watches.values())
-    print(f"{name}: the GPU is busy for {stock.total():.1f} ms under {STOCK}, and {ours.total():.1f} ms under {OURS}")
+def _report(title: str, stock: Counter[str], ours: Counter[str]) -> None:
+    print(f"{title}: the GPU is busy for {stock.total():.3f} ms without {OURS}, and {ours.total():.3f} ms with it")
     for sign, differences in {"+": ours - stock, "-": stock - ours}.items():
         for kernel, milliseconds in differences.most_common(4):
-            print(f"  {sign}{milliseconds:6.2f} ms  {kernel[:140]}", flush=True)
+            print(f"  {sign}{milliseconds:7.3f} ms  {kernel[:100]}", flush=True)
+
+
+def of_step(title: str, job: Job) -> None:
+    model, batch = job
+    watches = {STOCK: ProfilesSteps(), OURS: ProfilesSteps()}
+    for contender, watch in watches.items():
+        fit(contender, model, repeating(*batch), max_steps=WARM_UP_STEPS + STEPS, callbacks=[watch], **ON_GPU)
+    _report(title, *(_milliseconds_by_kernel(watch.profile, STEPS) for watch in watches.values()))
+
+
+def of_attention() -> None:
+    for title, workload in attention.attention():
+        times = []
+        for mode in ("nondeterministic", OURS):
+            with MODES[mode]():
+                seconds_a_call(workload, CALLS, torch.cuda.synchronize)
+                with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+                    seconds_a_call(workload, CALLS, torch.cuda.synchronize)
+            times.append(_milliseconds_by_kernel(recorded, CALLS))
+        _report(title, *times)
 
 
 def measure() -> None:
+    of_attention()
     for name in zoo.MODELS:
-        explain(name)
+        of_step(name, zoo.build(name))
         torch.cuda.empty_cache()
+    for name in steps.COMPILED_JOBS:
+        of_step(f"{name}, compiled", steps.compiled_job(name))

@@ -27,9 +27,14 @@ def on_cpu() -> None:
         report(f"One-layer step on {title}", _compare([STOCK, OURS], 31, model, loader, 200), 1.5)
 
 
+def compiled_job(title: str) -> models.Job:
+    model, batch = COMPILED_JOBS[title][0]()
+    model.net.compile()
+    return model, tuple(tensor.cuda() for tensor in batch)
+
+
 def compiled() -> None:
-    for title, (build, steps, target) in COMPILED_JOBS.items():
-        model, batch = build()
-        model.net.compile()
-        loader = repeating(*(tensor.cuda() for tensor in batch))
+    for title, (_, steps, target) in COMPILED_JOBS.items():
+        model, batch = compiled_job(title)
+        loader = repeating(*batch)
         report(f"{title}, compiled step", _compare([STOCK, OURS], 3, model, loader, steps, **ON_GPU), target)
