@@ -15,7 +15,7 @@ from lightning_det.ranks.group import Ranks
 from lightning_det.ranks.poll import Poll
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.exceptions import SavesAfterError, announce_early, is_spawned
-from lightning_det.trainer.internals.patches import Mixin
+from lightning_det.trainer.internals.patches import Mixin, shadowed
 from lightning_det.trainer.internals.rewinding import ValidationStart
 from lightning_det.trainer.internals.slurm import save_for_requeue, slurm_in_view
 from lightning_det.trainer.namespaces import in_namespace_of
@@ -40,27 +40,12 @@ class _Answers(NamedTuple):
 
 class DeferringSignalConnector(Mixin):
     _det: "Preemption"
-    received_sigterm: bool
 
     def register_signal_handlers(self) -> None:
-        with slurm_in_view(self.trainer):
+        """The handlers are no methods of this class, since they stay in place while it is taken off."""
+        handlers = {"_sigterm_notifier_fn": self._det.on_sigterm, "_slurm_sigusr_handler_fn": self._det.on_requeue}
+        with slurm_in_view(self.trainer), shadowed(self, **handlers):
             super().register_signal_handlers()
-
-    def _sigterm_notifier_fn(self, signum: int, frame: Any) -> None:
-        if self.trainer.world_size == 1:
-            super()._sigterm_notifier_fn(signum, frame)
-        # Lightning's handler broadcasts here, in the middle of whichever collective the signal interrupted.
-        elif not self.received_sigterm and self.trainer.strategy.launcher is not None:
-            self.trainer.strategy.launcher.kill(signum)
-        self.received_sigterm = True
-        self._det.note_signal()
-
-    def _slurm_sigusr_handler_fn(self, signum: int, frame: Any) -> None:
-        self._det.requeue_signal = signum
-        self._det.note_signal()
-
-    def _det_requeue(self, signum: int) -> None:
-        super()._slurm_sigusr_handler_fn(signum, None)
 
 
 class Preemption:
@@ -78,7 +63,7 @@ class Preemption:
         # Where Lightning asks the ranks about SIGTERM in every step, this takes that collective's place.
         replaces_lightnings = hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
         self._poll = Poll(ranks, in_every_step=replaces_lightnings and torch.distributed.is_initialized())
-        self.requeue_signal = 0
+        self._requeue_signal = 0
         self._ctrl_c_at: float | None = None
         self._waits_for_validation = False
         # The stop that is under way.
@@ -88,8 +73,21 @@ class Preemption:
         self._is_proving = self._signalled_again = self.stopped_all_ranks = False
         self._until_teardown = ExitStack()
 
-    def note_signal(self) -> None:
-        """Called by the handlers. A second signal never interrupts the save."""
+    def on_sigterm(self, signum: int, frame: Any) -> None:
+        if self._trainer.world_size == 1:
+            self._connector._sigterm_notifier_fn(signum, frame)
+        # Lightning's handler broadcasts here, in the middle of whichever collective the signal interrupted.
+        elif not self._connector.received_sigterm and self._trainer.strategy.launcher is not None:
+            self._trainer.strategy.launcher.kill(signum)
+        self._connector.received_sigterm = True
+        self._note_signal()
+
+    def on_requeue(self, signum: int, frame: Any) -> None:
+        self._requeue_signal = signum
+        self._note_signal()
+
+    def _note_signal(self) -> None:
+        """A second signal never interrupts the save."""
         if self._agreed_at is None or time.monotonic() < self._agreed_at + _ECHO_SECONDS:
             return
         self._signalled_again = True
@@ -106,7 +104,7 @@ class Preemption:
             self._ctrl_c_at = time.monotonic()
         elif self._agreed_at is None and time.monotonic() >= self._ctrl_c_at + _ECHO_SECONDS:
             raise KeyboardInterrupt
-        self.note_signal()
+        self._note_signal()
 
     def _release_ctrl_c(self) -> None:
         if signal.getsignal(signal.SIGINT) == self._on_ctrl_c:
@@ -176,7 +174,7 @@ class Preemption:
 
     def _act(self, *, has_batches: bool = False, has_loaders: bool = False) -> _Answers:
         """Called on all ranks at the same boundary. The arguments tell how much of a validation may be left."""
-        own = self._trainer.received_sigterm, self._ctrl_c_at is not None, self.requeue_signal
+        own = self._trainer.received_sigterm, self._ctrl_c_at is not None, self._requeue_signal
         said = _Answers(*self._poll.answers(*own, self.steps.are_done, has_batches, has_loaders))
         ends, requeue = bool(said.sigterm or said.ctrl_c), said.requeue_signal
         if self._is_proving:
@@ -203,8 +201,8 @@ class Preemption:
 
     def _requeue(self, signum: int, *, at_once: bool) -> None:
         if at_once or self._on_any_rank(not self.steps.are_possible):
-            self.requeue_signal = 0
-            self._connector._det_requeue(signum)
+            self._requeue_signal = 0
+            self._connector._slurm_sigusr_handler_fn(signum, None)
             return
         self._agreed_at, self._requeue_due = time.monotonic(), signum
         with self.steps.around_stopping_hooks():
@@ -244,7 +242,7 @@ class Preemption:
             self.stopped_all_ranks = True
             raise self._ending
         self.steps.close()
-        self._agreed_at, self._signalled_again, self.requeue_signal = None, False, 0
+        self._agreed_at, self._signalled_again, self._requeue_signal = None, False, 0
 
     def _abandon_steps(self, error: BaseException) -> BaseException:
         """The checkpoint is safe, so the stop ends as it would have without them. Returns what to raise."""
@@ -262,7 +260,7 @@ class Preemption:
     def _request_requeue(self) -> None:
         signum, self._requeue_due = self._requeue_due, 0
         if signum:
-            self._connector._det_requeue(signum)
+            self._connector._slurm_sigusr_handler_fn(signum, None)
 
     def close(self) -> None:
         self.steps.close()
