@@ -6,12 +6,12 @@ from tests.diagnose.scripts import files_in
 from tests.support.processes import python
 
 SHADOW = """
-import sys
+import sys, tarfile, tempfile  # as a .pth file may
 from lightning_det.diagnose.inside.shadow import Shadow
 Shadow(sys.argv[1], {"/": False, sys.argv[2]: True}).install()
 """
 OPERATIONS = """
-import glob, logging, os, pathlib, shutil, tempfile, zipfile
+import bz2, glob, logging, os, pathlib, shutil, tarfile, tempfile, zipfile
 with open("old/log.txt", "a") as log:
     log.write(" and more")
 os.makedirs("new/inner")
@@ -25,6 +25,7 @@ for path in ("new/link", "../outside/link"):
         file.write("T")
 os.chmod("old/kept.txt", 0o600), pathlib.Path("old/kept.txt").touch()
 logging.FileHandler("new/logged.txt").close()
+bz2.open("made.bz2", "w").close(), tarfile.open("made.tar", "w").close()
 with zipfile.ZipFile("new/made.zip", "w"), tempfile.NamedTemporaryFile(dir="old"), tempfile.TemporaryDirectory(dir="."):
     pass
 pathlib.Path("../outside/made.txt").write_text("passed")

@@ -9,6 +9,8 @@ import io
 import os
 import pathlib
 import shutil
+import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -41,6 +43,20 @@ class _StandIn:
             return self._wrapper(self._original, *arguments, **options)
         finally:
             _state.is_inside = False
+
+
+def _put_in_place(stand_ins: dict[int, _StandIn]) -> None:
+    """Modules that were imported earlier keep the originals, under other names or as default arguments."""
+    names = sys.stdlib_module_names - set(sys.builtin_module_names)  # the import system calls the built-in ones
+    modules = filter(None, map(sys.modules.get, names))
+    # Python 3.10's pathlib keeps them in a class.
+    for holder in (builtins, *modules, *filter(None, [getattr(pathlib, "_NormalAccessor", None)])):
+        for name, value in list(vars(holder).items()):
+            if id(value) in stand_ins:
+                setattr(holder, name, stand_ins[id(value)])
+    for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
+        if defaults := getattr(method, "__defaults__", None):
+            method.__defaults__ = tuple(stand_ins.get(id(value), value) for value in defaults)
 
 
 class _Entries:
@@ -86,17 +102,15 @@ class Shadow:
             (os, ("rename", "replace", "link"), self._move, "src"),
             (os, ("symlink",), self._link, "src"),
         ]
-        # Python 3.10's pathlib keeps references of its own.
-        holders = [builtins, io, os, shutil, *filter(None, [getattr(pathlib, "_NormalAccessor", None)])]
+        stand_ins = {}
         for owner, names, wrapper, keyword in wrappers:
             for name in names:
                 stand_in = _StandIn(original := getattr(owner, name), wrapper, keyword)
                 stand_in.__module__ = owner.__name__  # where a pickle finds it
                 for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                     able.update([stand_in] * (original in able))
-                for holder in holders:
-                    if vars(holder).get(name) is original:
-                        setattr(holder, name, stand_in)
+                stand_ins[id(original)] = stand_in
+        _put_in_place(stand_ins)
 
     def path_to_write(self, path: Any) -> Any:
         """For a library that opens a file without Python."""
