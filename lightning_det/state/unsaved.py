@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
-from lightning_det.owners import owner_of
+from lightning_det.objects.owners import owner_of
 
 _SCALARS = (bool, int, float, np.bool_, np.number)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from lightning_det.fingerprint import fingerprint
+from lightning_det.objects.owners import owner_of
 from lightning_det.objects.plain import NotPlainError, for_storing, pack, unpack
 from lightning_det.objects.search import attributes_of, walk
-from lightning_det.owners import owner_of
 from lightning_det.trainer.internals.names import MODULE_BOOKKEEPING
 from lightning_det.trainer.listeners import datamodule_of, named_callbacks
 

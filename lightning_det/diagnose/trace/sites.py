@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_det.owners import owner_of
+from lightning_det.objects.owners import owner_of
 from lightning_det.trainer.internals.names import OUTERMOST_CALL
 
 # Above these, the stack tells how training or the backward pass was started, and nothing about the operator.

@@ -8,7 +8,7 @@ from typing import Literal
 
 Owner = Literal["user", "library", "lightning", "torch", "lightning_det"]
 
-_PACKAGE = PurePath(__file__).parent
+_PACKAGE = PurePath(__file__).parents[1]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _STAND_INS = ("lightning_det.kernels", "lightning_det.data")
 _LIGHTNING = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics")
