@@ -10,8 +10,8 @@ JOB_VARIABLE = "LIGHTNING_DET_CHECK"
 
 def callbacks() -> list[object]:
     if os.environ.get(JOB_VARIABLE):
-        from lightning_det.diagnose.inside.startup import prepare_training
+        from lightning_det.diagnose.inside.startup import join_lightning
 
         # The command adds its callbacks when `fit` is called, since the script's own are known only then.
-        prepare_training()
+        join_lightning()
     return []

@@ -71,9 +71,13 @@ def _parser() -> argparse.ArgumentParser:
         "[--ledger-dir DIR] [--trust] [--allow-writes DIR] -- python train.py ARGS",
     )
     replaying.add_argument("run", metavar="RUN", help=_STORED)
-    replaying.add_argument("--step", type=_step, required=True, metavar="N", help="the global_step as the step began")
+    replaying.add_argument(
+        "--step", type=_step, required=True, metavar="N", help="global_step or loop.step, as it began"
+    )
     replaying.add_argument("--checkpoint", metavar="PATH", help="start here; default: the nearest one, or step 0")
-    replaying.add_argument("--pdb", action="store_true", help="stop at the start of the step's training_step")
+    replaying.add_argument(
+        "--pdb", action="store_true", help="stop at the start of training_step, or of a loop's model"
+    )
     replaying.add_argument("--save", metavar="FILE", help="write the step's batch, state_dict and gradients")
     for action in (checking, replaying):
         action.add_argument(

@@ -1,15 +1,10 @@
-"""Lets a tool watch a run, as `check` and `replay` do. A tool imports this file before its script imports torch."""
+"""Lets a tool watch a run, as `check` and `replay` do."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from lightning_det.core.host import Host
-    from lightning_det.ledger.record import When
-    from lightning_det.ledger.recorder import Sample
-
-# Each new `Run` in this process first calls these functions with its host.
-before_each_run: list[Callable[["Host"], None]] = []
+from lightning_det.data.loader_group import LoaderGroup
+from lightning_det.ledger.record import When
+from lightning_det.ledger.recorder import Sample
 
 
 class Observer:
@@ -34,7 +29,7 @@ class Observer:
     def on_output(self, loss: Any) -> None:
         """The user's step has returned this loss, or None."""
 
-    def on_record(self, when: "When", sample: "Sample") -> None:
+    def on_record(self, when: When, sample: Sample) -> None:
         """A step, a validation or an end goes into the ledger."""
 
 
@@ -46,6 +41,9 @@ class HookObserver(Observer):
 
     def on_training_start(self) -> None:
         """The host has just added this observer to the run. A resume is restored only after this call."""
+
+    def on_training_data(self, group: LoaderGroup) -> None:
+        """The next training batches come from these loaders. A host without loaders never calls this."""
 
     def on_batch_start(self, batch: Any) -> None:
         """The host's position counts this batch as begun."""

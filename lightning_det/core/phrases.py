@@ -10,7 +10,7 @@ class Phrases:
     call: str  # how the user passes options, with {} for them
     users_code: str  # what runs between the steps, such as "a hook"
     seeding: str  # how to seed, as the start of a sentence
-    has_commands: bool = False  # whether `lightning-det check` and `show` serve this host
+    has_commands: bool = False  # whether a resume's message can point at `lightning-det check` and `show`
     on_loading: str = ""  # a sentence on what the user must load themselves
     on_data: str = ""  # a sentence on further causes of other data
 

@@ -20,7 +20,6 @@ from typing import Any
 
 from lightning_det.core.entry import Entry, named, place_of
 from lightning_det.core.host import Host
-from lightning_det.core.observer import before_each_run
 from lightning_det.core.options import Options
 from lightning_det.core.parts import Parts
 from lightning_det.core.resuming import ConfirmData, LateData, Resume
@@ -43,8 +42,6 @@ _BATCHES_BETWEEN_AGREEMENTS = 32
 
 class Run(Parts):
     def __init__(self, host: Host, options: Options, report: Report | None = None) -> None:
-        for function in before_each_run:
-            function(host)
         super().__init__(host, options, report or Report())
         self.report = self.reporting.report
         self.steps = Steps(self)

@@ -52,6 +52,11 @@ class Steps:
         if self._recording:
             self.user_values.take_of_step(values)
 
+    def take_inputs(self) -> None:
+        """For a host that may not be shown the loss: takes the generators and the rates, unless that is done."""
+        if self._recording:
+            self._recorder.take_inputs()
+
     def take_gradients(self, optimizer: Any) -> None:
         if self._recording:
             parameters = parameters_of(optimizer)

@@ -8,10 +8,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 DEFAULT_STEPS = 20
-NOT_FOR_LOOPS = (
-    "check and replay work only on scripts that call Trainer.fit, and not on a hand-written loop. "
-    "To compare two runs of such a loop, give their ledgers to lightning-det diff."
-)
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,8 @@ class Job:
     steps: int = 0
     kernels: bool = True
     ignore_ckpt_path: bool = False
+    # Files that seem deleted to the script, so that one that loads its checkpoint by itself starts anew.
+    hidden: list[str] = field(default_factory=list)
     save_at: int | None = None
     stop_at: int | None = None
     # The folder of the run whose checkpoint this one resumes from, and the attributes it takes over from that run.

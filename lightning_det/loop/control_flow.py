@@ -9,14 +9,16 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_det.core.entry import Entry, any_rank_in, rank_in
+from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options
 from lightning_det.ledger.record import EPOCH_END, When
 from lightning_det.ledger.report import Report
+from lightning_det.loop.host import LoopHost
 from lightning_det.loop.position import Counts, LoopPosition, Phase
 from lightning_det.loop.trained import Trained
 from lightning_det.loop.training import Training
 from lightning_det.loop.variables import Variables
-from lightning_det.mode import horovod_is_running, refuse_xla
+from lightning_det.mode import deterministic_mode, horovod_is_running, refuse_xla
 from lightning_det.objects.rngs import global_rngs, mix_in, preserved
 from lightning_det.objects.search import find_rngs
 from lightning_det.ranks.distributed import DistributedRanks
@@ -35,11 +37,15 @@ _SUPERSEDED = (
     "Combine loaders that go side by side as in loop.batches(zip(first, second)), and validate under loop.validation()."
 )
 
+# Called as a script enters a loop. A command sets the loop's `options` and its `observer` here.
+before_each_loop: list[Callable[["ControlFlow"], None]] = []
+
 
 class ControlFlow:
     def __init__(self, trained: Trained, options: Options, position: LoopPosition) -> None:
-        self._trained = trained
-        self._options = options
+        self.trained = trained
+        self.options = options
+        self.observer = HookObserver()
         self._position = position
         self.report = Report()
         self.may_load = True
@@ -62,12 +68,22 @@ class ControlFlow:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        refuse_xla(self._trained.device)
+        refuse_xla(self.trained.device)
         if horovod_is_running():
             raise RuntimeError("DeterministicLoop does not support Horovod. Use torch.distributed, or a Trainer.")
         is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self._ranks: Ranks = DistributedRanks(self._trained.device) if is_distributed else SingleProcess()
-        with closing(RollCall.with_places(self._ranks, self._position.place)) as self._roll_call:
+        self.ranks: Ranks = DistributedRanks(self.trained.device) if is_distributed else SingleProcess()
+        for function in before_each_loop:
+            function(self)
+        self.observer.on_setup()
+        options = self.options
+        mode = deterministic_mode(
+            warn_only=options.warn_only,
+            fill_uninitialized_memory=options.fill_uninitialized_memory,
+            kernels=options.kernels,
+            portable_dropout=options.portable_dropout,
+        )
+        with mode, closing(RollCall.with_places(self.ranks, self._position.place)) as self._roll_call:
             try:
                 yield
                 self._end()
@@ -84,18 +100,19 @@ class ControlFlow:
             self._saved = Counts(**(own or any_rank_in(entry))["now"]["position"])
             self._position.go_to(vars(self._saved))
 
-    def _started(self) -> Training:
+    def started(self) -> Training:
         """The run begins as late as can be, so that the script may seed and load inside the context."""
         if self._training:
             return self._training
         entry = self._loaded
         origin = entry and (entry["writer"], entry["ledger"] and entry["ledger"]["segment"])
-        if len(set(self._ranks.exchange(origin))) > 1:
+        if len(set(self.ranks.exchange(origin))) > 1:
             raise RuntimeError(
                 "The ranks have not loaded the same state. Call loop.load_state_dict() on all ranks, with the same "
                 "checkpoint. It holds every rank's part."
             )
-        training = Training(self._trained, self._variables, self._options, self._position, self._ranks, self.report)
+        host = LoopHost(self.trained, self._variables, self.ranks, self._position)
+        training = Training(host, self.options, self.report, self.observer)
         self._training = training
         if not entry:
             training.run.begin(tentatively=True)
@@ -109,7 +126,7 @@ class ControlFlow:
 
     def _restore(self) -> None:
         if self._loaded:
-            training = self._started()
+            training = self.started()
             self._loaded = None
             training.restore()
 
@@ -126,7 +143,7 @@ class ControlFlow:
         self._leave_epoch()
         self._read_variables(caller)
         del caller  # or the function's variables would live as long as this iterator
-        training = self._started()
+        training = self.started()
         training.take_variables()
         this = object()
         self._open_epochs = this
@@ -155,7 +172,7 @@ class ControlFlow:
 
     def _read_variables(self, caller: FrameType) -> None:
         self._variables.read(caller)
-        self._trained.look_for_wrappers(caller)
+        self.trained.look_for_wrappers(caller)
 
     def _require_open(self, is_open: bool, name: str) -> None:
         if self._has_ended:
@@ -212,7 +229,7 @@ class ControlFlow:
         if is_first:
             self._read_variables(caller)
         del caller
-        training = self._started()
+        training = self.started()
         position = self._position
         self.may_load = False
         self._has_passes = True
@@ -228,10 +245,12 @@ class ControlFlow:
                 for batch in batches:
                     training.run.before_batch(self._all_come_to_agree)
                     position.phase = Phase.STEP
+                    self.observer.on_batch_start(batch)
                     training.body.begin(batch)
                     yield batch
                     self._require_open(self._open_pass is this, "batches()")
                     training.body.end()
+                    self.observer.on_batch_end()
         except BaseException:
             if self._open_pass is this:
                 self._leave_pass()
@@ -311,7 +330,7 @@ class ControlFlow:
     @contextmanager
     def _validating_before_start(self) -> Iterator[None]:
         self._validations_before_start += 1
-        rngs = global_rngs(self._trained.device) | find_rngs({"": self._trained.model})
+        rngs = global_rngs(self.trained.device) | find_rngs({"": self.trained.model})
         with preserved(rngs.values()):
             for rng in rngs.values():
                 mix_in(rng, self._validations_before_start)
@@ -323,8 +342,8 @@ class ControlFlow:
         if self._training and self._training.run.reporting.raised:
             raise self._training.run.reporting.raised
         if not self._roll_call.all_come(f"save at {self._position.place()}"):
-            raise RuntimeError(_LONE_SAVE.format(rank=self._ranks.rank, size=self._ranks.size))
-        training = self._started()
+            raise RuntimeError(_LONE_SAVE.format(rank=self.ranks.rank, size=self.ranks.size))
+        training = self.started()
         entry = training.entry(training.body.settle())
         training.run.warn_of_unsaved(entry, None)
         if self._position.phase in (Phase.STEP, Phase.EPOCH_END):
@@ -346,9 +365,10 @@ class ControlFlow:
         training = self._training
         has_diverged = training and training.run.reporting.raised
         if not has_diverged and self._roll_call.all_end() and (training or self._loaded):
-            training = self._started()
+            training = self.started()
             self._restore_outside_pass()
             training.body.settle()
+            self.observer.on_training_end()
             training.run.finish()
             self._final = training.entry(None)
 

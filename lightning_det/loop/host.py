@@ -23,13 +23,14 @@ class LoopHost(Host):
         on_data="It may also depend on a global, or on a variable that the script assigns anew. Those are not saved.",
     )
     training_slot = 0
+    position: LoopPosition
 
     def __init__(self, trained: Trained, variables: Variables, ranks: Ranks, position: LoopPosition) -> None:
         super().__init__(trained.model, trained.device, ranks, position)
         self.was_interrupted = False
         self._optimizers = {f"optimizer_{number}": item for number, item in enumerate(trained.optimizers)}
         self._trained = trained
-        self._variables = variables
+        self.variables = variables
         self._ddp_models = trained.find_ddp_models() if ranks.size > 1 else []
 
     def optimizers(self) -> list[Any]:
@@ -39,13 +40,13 @@ class LoopHost(Host):
         return self._ddp_models
 
     def roots(self) -> dict[str, Any]:
-        return {"": self.model, **self._optimizers, **self._variables.objects()}
+        return {"": self.model, **self._optimizers, **self.variables.objects()}
 
     def rngs_of_other_data(self) -> Rngs:
-        return self._variables.rngs_of_data()
+        return self.variables.rngs_of_data()
 
     def metric_holders(self) -> dict[str, Any]:
-        return {"": self.model, **self._variables.metrics()}
+        return {"": self.model, **self.variables.metrics()}
 
     def saves_root(self, name: str) -> bool:
         return name == "" or name in self._optimizers

@@ -16,7 +16,6 @@ from lightning_det.loop.control_flow import ControlFlow
 from lightning_det.loop.position import LoopPosition
 from lightning_det.loop.stored import entry_of, state_of
 from lightning_det.loop.trained import Trained
-from lightning_det.mode import deterministic_mode
 
 T = TypeVar("T")
 Several: TypeAlias = T | Sequence[T] | Mapping[str, T]
@@ -50,14 +49,19 @@ class DeterministicLoop:
         ignore: Sequence[str] = (),
         branch: str | None = None,
     ) -> None:
-        self._switches: dict[str, Any] = {
-            "warn_only": warn_only,
-            "fill_uninitialized_memory": fill_uninitialized_memory,
-            "kernels": kernels,
-            "portable_dropout": portable_dropout,
-        }
-        named: dict[str, Any] = {"track": track, "ignore": ignore, "branch": branch, **self._switches}
-        options = Options(on_divergence, ledger_dir, every_n_steps, per_rank_streams, **named)
+        options = Options(
+            on_divergence,
+            ledger_dir,
+            every_n_steps,
+            per_rank_streams,
+            warn_only,
+            fill_uninitialized_memory,
+            kernels,
+            portable_dropout,
+            track=track,
+            ignore=ignore,
+            branch=branch,
+        )
         self._position = LoopPosition()
         self._trained = Trained(model, optimizer)
         self._flow = ControlFlow(self._trained, options, self._position)
@@ -70,7 +74,6 @@ class DeterministicLoop:
         self._was_entered = True
         self._trained.look_for_wrappers(sys._getframe(1))
         with ExitStack() as context:
-            context.enter_context(deterministic_mode(**self._switches))
             context.enter_context(self._flow.running())
             self._context = context.pop_all()
         return self

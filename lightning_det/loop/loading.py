@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from lightning_det.core.observer import HookObserver
 from lightning_det.core.run import Run
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.keying import Seeds
@@ -34,7 +35,10 @@ class _Source:
 class Loading:
     """The component "data" of a loop."""
 
-    def __init__(self, run: Run, position: LoopPosition, variables: Variables, numbers: LoaderNumbers) -> None:
+    def __init__(
+        self, run: Run, position: LoopPosition, variables: Variables, numbers: LoaderNumbers, observer: HookObserver
+    ) -> None:
+        self._observer = observer
         self._run = run
         self._model = run.host.model
         self._ranks = run.ranks
@@ -104,11 +108,19 @@ class Loading:
                 resume()
                 self._places_to_confirm.discard(place)
             self._run.data.open_pass(source.group, self._position.counts.all_passes - 1)
+            self._observer.on_training_data(source.group)
             return source.group.batches()
 
         with closing(shown(wrapped.batches(start, epoch, source.next_epoch - 1))) as batches:  # type: ignore[type-var]
             yield from batches
         self._run.seeding.end_pass(source.group)
+
+    def pulls_of_batch(self) -> range:
+        """The numbers of the pulls from the present loader that went into the batch that is running."""
+        source = self._current
+        assert source and source.wrapped
+        done = self._position.counts.batches_in_pass
+        return range(source.wrapped.pulled_for(done), min(source.wrapped.pulled_for(done + 1), source.group.pulled))
 
     def _attach(self, source: _Source, wrapped: Unwrapped) -> None:
         loader = wrapped.loader

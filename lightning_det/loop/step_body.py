@@ -62,7 +62,7 @@ class StepBody:
         if self._position.batch_begun and not all(type(rate) is float and not rate for rate in rates):
             self._has_updated = True
             self._take_modes()
-            self._steps.take_output(None, is_new_loss=False, ran_backward=False)
+            self._steps.take_inputs()
             self._steps.take_gradients(optimizer)
 
     def _take_modes(self) -> None:

@@ -18,11 +18,12 @@ from lightning_det.objects.search import find
 class Trained:
     def __init__(self, models: Any, optimizers: Any) -> None:
         self._given = _by_name(models, nn.Module, "model")
+        self.models = list(map(_inner_module, self._given.values()))
         self.optimizers = list(map(_inner_optimizer, _by_name(optimizers, torch.optim.Optimizer, "optimizer").values()))
         self._wrappers: list[DistributedDataParallel] = []
-        self.model = _inner_module(models) if isinstance(models, nn.Module) else nn.Module()
+        self.model = self.models[0] if isinstance(models, nn.Module) else nn.Module()
         if not isinstance(models, nn.Module):
-            self.model._modules.update({name: _inner_module(item) for name, item in self._given.items()})
+            self.model._modules.update(zip(self._given, self.models, strict=True))
 
     @property
     def device(self) -> torch.device:

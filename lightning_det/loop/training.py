@@ -8,41 +8,33 @@ import torch
 
 from lightning_det.core.components import part_of
 from lightning_det.core.entry import Entry
+from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options
 from lightning_det.core.run import Run
 from lightning_det.ledger.report import Report
 from lightning_det.loop.host import LoopHost
 from lightning_det.loop.loader_numbers import LoaderNumbers
 from lightning_det.loop.loading import Loading
-from lightning_det.loop.position import LoopPosition
 from lightning_det.loop.rewinding import TrainingModes, TrainingRngs
 from lightning_det.loop.step_body import StepBody
-from lightning_det.loop.trained import Trained
-from lightning_det.loop.variables import Variables
-from lightning_det.ranks.group import Ranks
 
 # The script's code before a pass may read these, so a resume inside the pass gives them back ahead of the rest.
 _READ_BEFORE_PASS = ("tracked", "modes", "loader_numbers")
 
 
 class Training:
-    def __init__(
-        self,
-        trained: Trained,
-        variables: Variables,
-        options: Options,
-        position: LoopPosition,
-        ranks: Ranks,
-        report: Report,
-    ) -> None:
+    def __init__(self, host: LoopHost, options: Options, report: Report, observer: HookObserver) -> None:
+        variables = host.variables
+        position = host.position
+        self.host = host
         self._variables = variables
         self._position = position
-        self.host = LoopHost(trained, variables, ranks, position)
+        self._observer = observer
         run = Run(self.host, options, report)
         self.run = run
         numbers = LoaderNumbers(variables)
         modes = TrainingModes(run.tensors, run.modes)
-        self.loading = Loading(run, position, variables, numbers)
+        self.loading = Loading(run, position, variables, numbers, observer)
         self.body = StepBody(run, position, modes)
         self._rngs = TrainingRngs(run.rngs, position)
         run.components.add("modes", modes)
@@ -66,6 +58,9 @@ class Training:
         """The script has called `epochs`, or `batches` outside of it. Its objects count from here."""
         self.run.user_state.watch.start()
         self.run.user_state.watch.add_new_roots()
+        if self._observer not in self.run.observers:
+            self.run.observers.append(self._observer)
+            self._observer.on_training_start()
 
     def go_before_pass(self, number: int) -> None:
         """The script's code before that pass of the epoch runs again, and must find what it found."""
@@ -112,7 +107,9 @@ class Training:
     @contextmanager
     def validating(self) -> Iterator[None]:
         with self._rngs.validating(), self.loading.validating(), self.run.validating(self._position.phase.value):
+            self._observer.on_validation_start()
             yield
+            self._observer.on_validation_end()
 
     def entry(self, flaw: str | None) -> Entry:
         run = self.run

@@ -96,8 +96,8 @@ def commands_that_import_a_host(files):
     ]
 
 
-def test_only_the_joining_file_of_the_commands_imports_a_host():
-    assert commands_that_import_a_host(trees()) == [JOINS_TRAINER]
+def test_only_the_joining_files_of_the_commands_import_a_host():
+    assert sorted(commands_that_import_a_host(trees())) == ["diagnose/inside/join_loop.py", JOINS_TRAINER]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """What a resume that differs is told."""
 
-import sys
-
 import pytest
 import torch
 from torch.nn.utils import prune
@@ -10,7 +8,6 @@ from lightning_det import DeterministicLoop, DivergenceError
 from lightning_det.cli import main
 from tests.loop.script import Script, noise
 from tests.support.processes import python
-from tests.test_examples import EXAMPLES
 
 
 def without(*names):
@@ -137,17 +134,6 @@ def test_show_and_diff_read_the_ledgers(tmp_path, capsys):
     assert main(["diff", first, str(next((tmp_path / "second").iterdir()))]) == 0
     assert main(["diff", first, other]) == 1
     assert "step 6" in capsys.readouterr().out
-    assert main(["show", str(tmp_path / "step 1")]) == 2 and "the loop's ledger_dir" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_check_and_replay_say_that_they_do_not_serve_a_loop(tmp_path, monkeypatch, capsys):
-    Script(tmp_path).run()
-    monkeypatch.chdir(tmp_path)
-    for action in (["check"], ["replay", "ledger", "--step", "1"]):
-        assert main([*action, "--", sys.executable, str(EXAMPLES / "loops" / "plain.py")]) == 2
-        assert "the script trains in a DeterministicLoop" in " ".join(capsys.readouterr().err.split())
-    assert not list(tmp_path.rglob("last.ckpt"))
 
 
 @pytest.mark.slow

@@ -1,14 +1,25 @@
 """What `check` and `replay` ask of a host, beyond what its `Run` can tell."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from lightning_det.core.options import Options
 from lightning_det.core.run import Run
+from lightning_det.diagnose.job import Job
+
+
+def options_under(job: Job, scripts_own: Options) -> Options:
+    """A command records every step in a ledger of its own, and judges it itself."""
+    kernels = job.kernels and scripts_own.kernels
+    return replace(scripts_own, on_divergence="warn", ledger_dir=job.files.ledger, every_n_steps=1, kernels=kernels)
 
 
 class CommandHost(Protocol):
     """The file that joins a host gives one to a `Probe` or a `Replayer`, and has the host call that observer."""
+
+    why_no_resume: str | None  # set by a host for which `check` cannot save and resume the script
 
     @property
     def run(self) -> Run:
@@ -45,7 +56,7 @@ class CommandHost(Protocol):
         """How the attributes begin that the host, and not the user, sets on those objects."""
 
     def save_checkpoint(self, path: Path) -> None:
-        """Called on all ranks, from the observer's `on_batch_end`."""
+        """Called on all ranks, from the observer's `on_batch_end`, unless `why_no_resume` is set."""
 
     def close(self) -> None:
         """Closes the run, and waits until every checkpoint is written."""

@@ -14,6 +14,7 @@ import _lightning_det_entry
 from lightning_det.diagnose.guard.shadow import reading_originals
 from lightning_det.diagnose.inside.faults import own_work
 from lightning_det.diagnose.inside.probe import Probe
+from lightning_det.diagnose.inside.process import prepare_training
 from lightning_det.diagnose.inside.replayer import Replayer
 from lightning_det.diagnose.inside.starting import checkpoint_to_load
 from lightning_det.diagnose.job import Job
@@ -45,6 +46,7 @@ def silence_loggers(job: Job, namespace: str) -> None:
 
 def join(job: Job) -> None:
     """From now on, `fit` does the job and no Trainer writes to a remote store."""
+    prepare_training()
     outermost_calls.add(OUTERMOST_CALL)
     intercept("build", partial(_build, job))
     intercept("select checkpoint", partial(_select_checkpoint, job))
@@ -112,7 +114,9 @@ def _observe(job: Job, trainer: "Trainer", scripts_own: Deterministic | None) ->
         callbacks.insert(before_checkpointers(callbacks), deterministic)
     is_added = not scripts_own and not isinstance(trainer.strategy, DeterministicMixin)
     fit = ObservedFit(trainer, deterministic)
-    observer = Replayer(job, fit) if job.replay else Probe(job, fit, is_added=is_added)
+    observer = (
+        Replayer(job, fit) if job.replay else Probe(job, fit, added="Deterministic() callback" if is_added else None)
+    )
     vars(trainer)["callbacks"] = [ObservingCallback(fit, observer), *callbacks]
     if job.replay:
         vars(trainer.strategy)["load_checkpoint"] = partial(_load_original, trainer)

@@ -16,12 +16,12 @@ from lightning_det.objects import rngs
 
 
 class Probe(Reporter):
-    def __init__(self, job: Job, host: CommandHost, *, is_added: bool) -> None:
-        """`is_added` says that the script does not use this package by itself."""
+    def __init__(self, job: Job, host: CommandHost, *, added: str | None = None) -> None:
+        """`added` names what the command has added to a script that does not use this package by itself."""
         super().__init__(job, host)
         self._save_at = job.save_at
         self._stop_at = job.stop_at
-        self._notes |= {"is_added": is_added, "validations": 0, "epoch_ends": 0}
+        self._notes |= {"added": added, "why_no_resume": host.why_no_resume, "validations": 0, "epoch_ends": 0}
         self._tracer: Tracer | None = None
         self._tracing = ExitStack()
 
@@ -102,7 +102,7 @@ class Probe(Reporter):
 
     @as_own_work
     def on_batch_end(self) -> None:
-        if self._run.position.batches == self._save_at and not self._job.resumes:
+        if self._run.position.batches == self._save_at and not (self._job.resumes or self._host.why_no_resume):
             self._save()
         self._trace_if_due()
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from lightning_det.data.loader_group import LoaderGroup
 from lightning_det.diagnose.guard.shadow import reading_originals
 from lightning_det.diagnose.inside.debugger import Debugger
 from lightning_det.diagnose.inside.faults import as_own_work
@@ -46,6 +47,7 @@ class Replayer(Reporter):
         assert job.replay
         self._wanted = job.replay
         self._verifier: Verifier | None = None
+        self._samples: Samples | None = None
         self._debugger: Debugger | None = None
         self._tracer: NonFiniteTracer | None = None
         self._tracing = ExitStack()
@@ -72,15 +74,14 @@ class Replayer(Reporter):
         if started != ranks:
             self._job.refuse(
                 f"the environment has changed: the run had {counted(ranks, 'rank')} (its world size), and this command "
-                f"starts {started}. Give the script the run's devices, or on fewer devices the strategy "
-                f"DeterministicDDPStrategy(ranks={ranks})."
+                f"starts {started}. Give the script the run's devices, or under Lightning on fewer devices the "
+                f"strategy DeterministicDDPStrategy(ranks={ranks})."
             )
 
     @_observing
-    def on_training_start(self) -> None:
-        group = self._run.data.slots[self._run.host.training_slot]
+    def on_training_data(self, group: LoaderGroup) -> None:
         self._samples = Samples(group)
-        group.surroundings.observers.append(self._samples)
+        group.surroundings.observers[:] = [self._samples]
 
     @_observing
     def on_batch_due(self) -> None:
@@ -101,8 +102,9 @@ class Replayer(Reporter):
     def _start(self) -> None:
         if self._step > self._wanted.step:
             self._job.refuse(
-                f"the script began at step {self._step}, after step {self._wanted.step}. If a running job has replaced "
-                "the checkpoint meanwhile, run the command again."
+                f"the script began at step {self._step}, after step {self._wanted.step}. If it loads a checkpoint by "
+                "itself, give it arguments that start a new run. If a running job has replaced the checkpoint "
+                "meanwhile, run the command again."
             )
         self._verifier = Verifier(self._run, self._history)
         restore = self._run.report.divergence
@@ -135,7 +137,9 @@ class Replayer(Reporter):
             self._saved["batches"].append(cpu_copy(batch))
 
     @_observing
-    def on_loss(self, loss: torch.Tensor) -> None:
+    def on_loss(self, loss: Any) -> None:
+        if not isinstance(loss, torch.Tensor):  # a loop may record anything as its loss
+            return
         self._losses.append(float(loss.detach().double().mean()))
         if self._tracer:
             self._tracer.add_result([loss])
@@ -158,7 +162,7 @@ class Replayer(Reporter):
 
     @_observing
     def on_output(self, loss: Any) -> None:
-        loaders = self._samples.take(self._host.pulls_of_batch())
+        loaders = self._samples.take(self._host.pulls_of_batch()) if self._samples else []
         if isinstance(loss, torch.Tensor):
             self._losses = []
             self.on_loss(loss)

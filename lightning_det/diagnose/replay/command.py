@@ -11,7 +11,7 @@ from lightning_det.diagnose.job import Job, Wanted
 from lightning_det.diagnose.outcome import CannotTellError, Outcome
 from lightning_det.diagnose.replay import report
 from lightning_det.diagnose.replay.folders import places_of
-from lightning_det.diagnose.replay.starts import is_on_branch, unfit_because
+from lightning_det.diagnose.replay.starts import is_on_branch, loops_checkpoints, unfit_because
 from lightning_det.diagnose.replay.target import Target, find_target
 from lightning_det.diagnose.runs.recording import Recording
 from lightning_det.diagnose.runs.script import Script, script_for
@@ -45,6 +45,9 @@ def replay(
         _require_writable(save)
     places = places_of(tree, given)
     users = [*places, tree.folder.parent.location, *filter(None, [checkpoint])]
+    # A loop's script loads by itself. It starts at step 0 if it finds no checkpoint, or else at the one that is left.
+    kept = start and os.path.realpath(start.place.root)
+    hidden = [path for path in loops_checkpoints(target.history, [*places, os.getcwd()]) if path != kept]
     usage = f"replay {run} --step {step}"
     with script_for(command, progress, usage, allowed=allowed, places=users, debugger=debugger) as script:
         wanted = Wanted(
@@ -59,7 +62,8 @@ def replay(
             debug=debugger is not None,
             trace=debugger is None,
         )
-        proof, traced = _prove(script, wanted)
+        job = Job("", hidden=hidden, replay=wanted)
+        proof, traced = _prove(script, job)
         outcome = report.beginning(run, step, target, proof)
         if not proof.notes[0]["is_proven"]:
             return outcome | _unproven(target, proof, start)
@@ -71,7 +75,7 @@ def replay(
         if save is not None:
             _deliver(proof, save)
         if not traced and _is_non_finite(proof):
-            traced = _trace(script, wanted, outcome["notes"])
+            traced = _trace(script, job, outcome["notes"])
         return outcome | report.of_the_step(target, proof, traced, _is_non_finite(proof)) | {"saved": save}
 
 
@@ -97,16 +101,18 @@ def _deliver(proof: Recording, path: str) -> None:
         raise CannotTellError(f"the step matched, but cannot be saved to {path}: {error.strerror}.") from error
 
 
-def _run(script: Script, purpose: str, wanted: Wanted) -> Recording:
-    return script.run(purpose, Job("", replay=wanted))
+def _changed(job: Job, **changes: Any) -> Job:
+    assert job.replay
+    return replace(job, replay=replace(job.replay, **changes))
 
 
-def _prove(script: Script, wanted: Wanted) -> tuple[Recording, Recording | None]:
+def _prove(script: Script, job: Job) -> tuple[Recording, Recording | None]:
     """Returns the run that gives the verdict, and the traced run. These differ if tracing may have changed the bits."""
-    purpose = f"up to step {wanted.step}"
+    assert job.replay
+    purpose = f"up to step {job.replay.step}"
     traced = None
     try:
-        first = _run(script, purpose, wanted)
+        first = script.run(purpose, job)
     except CannotTellError:
         if not script.latest.tracing.exists():
             raise
@@ -114,13 +120,13 @@ def _prove(script: Script, wanted: Wanted) -> tuple[Recording, Recording | None]
         traced = first if first.notes[0]["was_traced"] else None
         if not traced or not report.first_difference(first):
             return first, traced
-    return _run(script, f"{purpose}, with no operator traced", replace(wanted, trace=False)), traced
+    return script.run(f"{purpose}, with no operator traced", _changed(job, trace=False)), traced
 
 
-def _trace(script: Script, wanted: Wanted, notes: list[str]) -> Recording | None:
-    wanted = replace(wanted, trace=True, must_trace=True, save=False, debug=False)
+def _trace(script: Script, job: Job, notes: list[str]) -> Recording | None:
+    job = _changed(job, trace=True, must_trace=True, save=False, debug=False)
     try:
-        return _run(script, f"with the operators of step {wanted.step} traced", wanted)
+        return script.run("with the step's operators traced", job)
     except CannotTellError as error:  # the verdict stands
         notes.append(f"The search for the operator ended early: {error.in_brief}")
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """Finds the checkpoints from which a step can be replayed. Only a checkpoint's entry tells, so each one is opened."""
 
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -41,13 +42,28 @@ def is_on_branch(checkpoint: Checkpoint, history: History) -> bool:
 
 def nearest_checkpoint(history: History, step: int, batch: int, places: Sequence[str]) -> str | None:
     found = []
+    for checkpoint in _checkpoints_in(places):
+        if not unfit_because(checkpoint, history, step, batch) and is_on_branch(checkpoint, history):
+            place = checkpoint.place
+            # Of one step's files, `last.ckpt` is the one that a running job will replace.
+            found.append((checkpoint.next_batch, not place.name.startswith("last"), place.location))
+    return max(found, key=lambda item: item[:2])[2] if found else None
+
+
+def loops_checkpoints(history: History, places: Sequence[str]) -> list[str]:
+    """The files on this machine that hold a state of that run, if it is a hand-written loop's."""
+    paths = []
+    for checkpoint in _checkpoints_in(places):
+        segment = segment_of(checkpoint.entry)
+        if checkpoint.is_of_loop and segment and segment.run == history.tip.segment.run:
+            paths.append(os.path.realpath(checkpoint.place.root))
+    return list(filter(os.path.isfile, paths))
+
+
+def _checkpoints_in(places: Sequence[str]) -> Iterator[Checkpoint]:
     for place in _candidates(places):
         with suppress(CannotTellError):  # foreign, damaged, or being written
-            checkpoint = load_checkpoint(place, device="meta")
-            if not unfit_because(checkpoint, history, step, batch) and is_on_branch(checkpoint, history):
-                # Of one step's files, `last.ckpt` is the one that a running job will replace.
-                found.append((checkpoint.next_batch, not place.name.startswith("last"), place.location))
-    return max(found, key=lambda item: item[:2])[2] if found else None
+            yield load_checkpoint(place, device="meta")
 
 
 def _candidates(places: Sequence[str]) -> Iterator[Folder]:

@@ -18,7 +18,10 @@ _SUBJECTS = {
     "hyperparameter": "A hyperparameter",
 }
 _GLOBAL_RNGS = ("python", "numpy", "torch", "cuda")
-_SEED_FIRST = "Call seed_everything(42) at the top of the script, before the data and the model are built."
+_SEED_FIRST = (
+    "Call seed_everything(42), or seed torch, NumPy and random yourself, at the top of the script, before the data "
+    "and the model are built."
+)
 _SEED_OWN = "Give it a seed where it is made, as in np.random.default_rng(42) or torch.Generator().manual_seed(42)."
 _OUTSIDE = "the clock, os.urandom, a generator made without a seed, or code that PyTorch does not see"
 _KEEP = (
@@ -109,9 +112,7 @@ def batch(
         remedy = _KEEP
     else:
         summary += "Look for a generator made without a seed, the clock, or the order of a folder's files."
-        remedy = (
-            "Call seed_everything(42) before the data is built, draw from the global generators, and sort file lists."
-        )
+        remedy = "Set the seed before the data is built, draw from the global generators, and sort file lists."
     others = [name for name in attributes if _as_in_ledger(name) not in rngs]  # a generator is an attribute too
     return _beside(_cause("batch", summary, remedy, names, found), [*others, *rngs])
 

@@ -1,5 +1,6 @@
 """`lightning-det check`: the three runs, and the two verdicts."""
 
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 from lightning_det.diagnose.job import Job
 from lightning_det.diagnose.outcome import CannotTellError, Outcome, overall
 from lightning_det.diagnose.phrases import counted, some
+from lightning_det.diagnose.replay.starts import loops_checkpoints
 from lightning_det.diagnose.runs import causes
 from lightning_det.diagnose.runs.recording import Contrast, Recording, contrast
 from lightning_det.diagnose.runs.script import Script, script_for
@@ -45,8 +47,9 @@ def check(
         except Exception as error:  # the verdicts stand
             progress.verbatim(traceback.format_exc())
             answers.break_off(f"a fault in lightning-det itself: {error!r}")
+    asked = ["repeats"] if first.why_no_resume else ["repeats", "resumes"]
     return {
-        "verdict": overall(answer["verdict"] for answer in answers.given.values()),
+        "verdict": overall(answers.given[question]["verdict"] for question in asked),
         "command": list(command),
         "ranks": len(first.notes),
         "runs": script.runs,
@@ -102,11 +105,12 @@ def _first_run(script: Script, job: Job) -> tuple[Recording, Job]:
     """Returns the first run, and the job that repeats it."""
     first = script.run(f"the first {job.steps} steps", job)
     if not first.batches and first.notes[0]["ckpt_path"]:
-        job = replace(job, ignore_ckpt_path=True)
+        hidden = loops_checkpoints(first.history(), [os.getcwd()]) if first.why_no_resume else []
+        job = replace(job, ignore_ckpt_path=True, hidden=hidden)
         first = script.run("from the start, as the script's checkpoint has no steps left", job)
     if not (batches := first.batches):
-        raise CannotTellError("trainer.fit ran no training step. Give it data and steps to run.", first.output)
-    if first.notes[0]["save_at"] not in batches[1:] and len(batches) > 1:
+        raise CannotTellError("the script ran no training step. Give it data and steps to run.", first.output)
+    if first.notes[0]["save_at"] not in batches[1:] and len(batches) > 1 and not first.why_no_resume:
         job = replace(job, save_at=batches[len(batches) // 2], stop_at=first.notes[0]["stop_at"])
         first = script.run("with an earlier checkpoint, as the script is short", job)
     # `stop_at` may lie past the first run's end, so that a later run which goes on for longer shows as a difference.
@@ -132,6 +136,8 @@ def _without_runs(verdict: str, reason: str | None) -> Answer:
 
 def _resume(script: Script, first: Recording, job: Job) -> tuple[Contrast | None, Answer]:
     """The first run was killed some steps after its checkpoint, just as a pre-empted job is."""
+    if first.why_no_resume:
+        return None, _without_runs("unknown", first.why_no_resume)
     if job.save_at not in first.batches[1:]:
         return None, _without_runs("unknown", "the script has no step after which another follows.")
     try:
@@ -157,8 +163,8 @@ def _resume(script: Script, first: Recording, job: Job) -> tuple[Contrast | None
 def _notes(first: Recording) -> list[str]:
     own = first.notes[0]
     notes = []
-    if own["is_added"]:
-        notes.append("The script has no Deterministic() callback. These runs had one, so add it to get the same.")
+    if own["added"]:
+        notes.append(f"The script has no {own['added']}. These runs had one, so add it to get the same.")
     if own["ckpt_path"]:
         notes.append(f"The runs began at the script's own checkpoint, {own['ckpt_path']}.")
     if first.job.ignore_ckpt_path:

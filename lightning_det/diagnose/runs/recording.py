@@ -29,6 +29,10 @@ class Recording:
         first = self.notes[0]
         return range(first["start"], first["end"]) if "start" in first else range(0)
 
+    @property
+    def why_no_resume(self) -> str | None:
+        return self.notes[0]["why_no_resume"]
+
     def history(self) -> History:
         """The newest run in the folder, since the Tuner may have left others before it."""
         if not (trees := trees_at(Folder(str(self.job.files.ledger)))):

@@ -6,8 +6,8 @@ from typing import Any
 from lightning_det.diagnose.trace.places import Place
 from lightning_det.kernels.registry import REPLACEMENTS
 
-_KERNELS = "lightning_det has a deterministic kernel for it. Leave out --no-kernels and Deterministic(kernels=False)."
-_WARN_ONLY = "warn_only=True lets PyTorch choose kernels that vary. Remove it from Deterministic(...)."
+_KERNELS = "lightning_det has a deterministic kernel for it. Leave out --no-kernels and kernels=False."
+_WARN_ONLY = "warn_only=True lets PyTorch choose kernels that vary. Remove that option."
 _BY_NAME = {
     "aten::.*attention": "Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
     "aten::.*ctc_loss": "Compute the CTC loss on CPU tensors.",

@@ -22,7 +22,8 @@ from _lightning_det_entry import JOB_VARIABLE, callbacks
 from lightning_det.diagnose.guard import landlock
 from lightning_det.diagnose.guard.folders import Folders, folders_for
 from lightning_det.diagnose.guard.notices import about_refusals, gap_in_guard, refusals_in
-from lightning_det.diagnose.job import NOT_FOR_LOOPS, Files, Job, publish
+from lightning_det.diagnose.guard.shadow import Shadow
+from lightning_det.diagnose.job import Files, Job, publish
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.runs.keyboard import Relay
 from lightning_det.diagnose.runs.processes import end_processes
@@ -41,7 +42,7 @@ import sys
 
 try:
     from lightning_det.diagnose.inside.startup import prepare_process
-except ImportError:  # a wrapper's Python may lack the package. A Python that trains fails later, in Trainer().
+except ImportError:  # a wrapper's Python may lack the package. A Python that trains fails later, when it does.
     pass
 else:
     prepare_process()
@@ -109,6 +110,9 @@ class Script:
             shutil.copytree(Files(job.resumes).shadow, files.shadow, symlinks=True, ignore=_pipes_and_sockets)
         else:
             shutil.rmtree(files.scripts_checkpoints, ignore_errors=True)
+        shadow = Shadow(str(files.shadow), self._folders)
+        for path in job.hidden:
+            shadow.hide(shadow.find(path, follow=False)[0])
         fixed = os.environ.get(HASH_SEED, "")
         hash_seed = hash_seed or (fixed if fixed.isdecimal() else str(1 + secrets.randbelow(2**32 - 1)))
         relay = Relay(files, self._debugger) if self._debugger and job.replay and job.replay.debug else None
@@ -200,8 +204,8 @@ class Script:
             at = f", at {json.loads(files.progress.read_text())[2]}" if files.progress.exists() else ""
             return f"the script {how} in run {self.runs}{at}. {_why_it_failed(job, refusals)}"
         if files.progress.exists():
-            return f"the script left trainer.fit before its steps were done, in run {self.runs}."
-        return f"the script ended without training in trainer.fit. {NOT_FOR_LOOPS}"
+            return f"the script left its training before its steps were done, in run {self.runs}."
+        return "the script ended without training in a Trainer or in a DeterministicLoop."
 
 
 def _why_it_failed(job: Job, refusals: list[str]) -> str:

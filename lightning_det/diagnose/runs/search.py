@@ -57,6 +57,8 @@ class Search:
         is_tried = resumed and _differs_within(found, resumed, "batch")
         if private and resumed and is_tried and not _differs_within(resumed, resumed, "batch"):
             return causes.suspected(causes.data_rng(private, self._finding), unless=len(private) == 1)
+        if private and self._a.why_no_resume:
+            return causes.suspected(causes.data_rng(private, self._finding))
         rngs = list(dict.fromkeys([*rngs, *private]))
         return self._traced_cause(found.differing(itemgetter("attributes_at_start")), rngs)
 

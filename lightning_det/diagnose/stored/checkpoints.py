@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from lightning_det.core.entry import ENTRY_KEY, LOOP_KEY, Entry, RankEntry, entry_in, place_of, segment_of
+from lightning_det.core.entry import ENTRY_KEY, Entry, RankEntry, entry_in, place_of, segment_of
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.inert import load_inertly, stand_in_within
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
+from lightning_det.diagnose.stored.loops import parts_of_loop, weights_of_loop
+from lightning_det.ledger.state_digests import stored_tags
 from lightning_det.ledger.store import DEFAULT_FOLDER
 
 # The file of a sharded checkpoint in which Lightning puts everything but the tensors.
@@ -24,6 +26,7 @@ class Checkpoint:
     place: Folder
     contents: dict[str, Any]
     entry: Entry
+    is_of_loop: bool = False
 
     @property
     def is_folder(self) -> bool:
@@ -43,6 +46,14 @@ class Checkpoint:
     @property
     def position(self) -> dict[str, Any]:
         saved = next(iter(self.ranks.values()))["now"]["position"]
+        if self.is_of_loop:
+            return {
+                "step": saved["step"],
+                "epoch": saved["epoch"],
+                "batches": saved["step"],
+                "batches_in_epoch": saved["batches_in_pass"],
+                "phase": "inside a pass" if saved["is_in_pass"] else "outside any pass",
+            }
         batches = saved["progress"]["epoch_loop.batch_progress"]
         return {
             "step": self.contents.get("global_step"),
@@ -51,6 +62,17 @@ class Checkpoint:
             "batches_in_epoch": batches["current"]["ready"],
             "phase": saved["phase"],
         }
+
+    @property
+    def generators(self) -> list[str]:
+        now = next(iter(self.ranks.values()))["now"]
+        data = now["data"]
+        keys = [loader["keys"] for loader in data.values()] if self.is_of_loop else data["keys"].values()
+        return [*now["generators"]["states"], *(name for stored in keys for name in stored["keys"])]
+
+    def tags(self, kind: str) -> set[str]:
+        """Each is made of the name and the digest that a tensor of that kind had on some rank."""
+        return {tag for own in self.ranks.values() for tag in stored_tags(own["now"]["digests"], kind)}
 
     def ledger(self, ledger_dirs: Sequence[str]) -> Tree | None:
         """The entry names its run but no folder, so that the checkpoint and the ledger can be moved."""
@@ -117,7 +139,7 @@ def _require_whole(checkpoint: Checkpoint) -> None:
     _ = checkpoint.position, checkpoint.entry["branches"]
     for rank, own in checkpoint.ranks.items():
         now = own["now"]
-        _ = place_of(checkpoint.entry, rank), now["generators"]["states"], now["data"]["keys"]
+        _ = place_of(checkpoint.entry, rank), checkpoint.generators
         _ = own["environment"].items(), now["tensors"].items(), [part["tags"] for part in now["digests"].values()]
 
 
@@ -136,27 +158,28 @@ def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") 
             "Give a whole .ckpt file, or the folder that holds the ledger."
         ) from error
     try:
+        whole = contents
+        of_loop = None if isinstance(whole, dict) and ENTRY_KEY in whole else parts_of_loop(whole)
+        contents = of_loop or whole
         is_ours = isinstance(contents, dict) and ENTRY_KEY in contents
         if is_ours and device != "meta" and (kind := stand_in_within(_compared_parts(contents))):
             raise CannotTellError(untrusted(place, kind))
         if is_ours and (entry := entry_in(contents, place)):
-            checkpoint = Checkpoint(place, contents, entry)
+            checkpoint = Checkpoint(place, contents, entry, is_of_loop=bool(of_loop))
             _require_whole(checkpoint)
+            if of_loop and device != "meta":
+                contents["state_dict"] = weights_of_loop(whole, checkpoint.tags("param"))
             return checkpoint
     except RuntimeError as error:
         raise CannotTellError(str(error)) from error
     except (LookupError, TypeError, AttributeError, StopIteration) as error:
         raise CannotTellError(f"the lightning_det entry of {place} is damaged. Use another checkpoint.") from error
-    if isinstance(contents, dict) and any(
-        isinstance(part, dict) and LOOP_KEY in part for part in (contents, *contents.values())
-    ):
-        raise CannotTellError(
-            f"{place} holds the state of a DeterministicLoop, whose checkpoints only the script can read. Give the "
-            f"loop's ledger_dir instead, which is ./{DEFAULT_FOLDER} unless the script sets it."
-        )
+    if of_loop:
+        raise CannotTellError(f"{place} holds the state of a loop that had not been entered. Give a later checkpoint.")
     kind = stand_in_within(contents)
     raise CannotTellError(
         f"{place} is a foreign checkpoint: it was saved without lightning_det, or with the weights only, so it has no "
-        "fingerprints and no ledger. Train with the Deterministic() callback and save full checkpoints."
+        "fingerprints and no ledger. Train with the Deterministic() callback and save full checkpoints, or "
+        "save a loop's state_dict()."
         + (f" It holds a {kind}, which weights_only=True refuses, and which was not loaded." if kind else "")
     )

@@ -1,10 +1,15 @@
 """Tells what a path on the command line points at."""
 
+import fnmatch
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.checkpoints import SHARDED_FILE, Checkpoint, load_checkpoint
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, trees_at
+
+# The files in a folder of `save_state`, of which one holds a loop's state.
+_REGISTERED_WITH_ACCELERATE = "custom_checkpoint_*.pkl"
 
 
 def open_path(path: str, *, trust: bool = False, device: str = "cpu") -> Checkpoint | list[Tree]:
@@ -15,6 +20,9 @@ def open_path(path: str, *, trust: bool = False, device: str = "cpu") -> Checkpo
         is_file = place.fs.isfile(place.root)
         if (is_file and not place.name.endswith(".ledger")) or SHARDED_FILE in place.listing():
             return load_checkpoint(place, trust=trust, device=device)
+        for name in fnmatch.filter(place.listing(), _REGISTERED_WITH_ACCELERATE):
+            with suppress(CannotTellError):  # another object's state
+                return load_checkpoint(place.child(name), trust=trust, device=device)
         trees = trees_at(place)
     except OSError as error:
         raise CannotTellError(f"cannot read {path}: {error}") from error

@@ -44,10 +44,7 @@ def _show_checkpoint(path: str, checkpoint: Checkpoint, tree: Tree | None) -> Ou
         "position": checkpoint.position,
         "branch": next(reversed(entry["branches"]), None),
         "ranks": entry["world_size"],
-        "generators": [
-            *own["now"]["generators"]["states"],
-            *(name for stored in own["now"]["data"]["keys"].values() for name in stored["keys"]),
-        ],
+        "generators": checkpoint.generators,
         "values": users_values(checkpoint.ranks.values()),
         "environment": own["environment"],
         "inexact": next(filter(None, flaws), None),

@@ -16,12 +16,8 @@ from lightning_det.diagnose.phrases import counted, some
 from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.shards import stored_shards
 from lightning_det.hashing import fingerprint, leaves
-from lightning_det.ledger.state_digests import stored_tags, tag_of
+from lightning_det.ledger.state_digests import tag_of
 from lightning_det.ledger.tensors import without_wrappers
-
-
-def _stored_tags(checkpoint: Checkpoint, kind: str) -> set[str]:
-    return {tag for own in checkpoint.ranks.values() for tag in stored_tags(own["now"]["digests"], kind)}
 
 
 def _stored(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
@@ -49,8 +45,8 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
     """`ledger_names` are the names of the run's tensors, if known. They tell an altered tensor from an added one."""
     snapshots = [own["now"] for own in checkpoint.ranks.values()]
     are_shards = _are_of_shards(snapshots)
-    parameters = _stored_tags(checkpoint, "param")
-    known_tags = parameters | _stored_tags(checkpoint, "buffer")
+    parameters = checkpoint.tags("param")
+    known_tags = parameters | checkpoint.tags("buffer")
     # The entry has its own copy of what differs by rank, or of what a resume goes back to.
     copies = [
         (name, value) for each in snapshots for (kind, name), value in each["tensors"].items() if kind != "optimizer"
@@ -112,7 +108,7 @@ def _memory_of(tensor: torch.Tensor) -> Any:
 
 def _altered_optimizer_state(checkpoint: Checkpoint, names: list[str]) -> list[str]:
     """An optimizer stores its state by number, so each entry is tried with each name, the likeliest first."""
-    known_tags = _stored_tags(checkpoint, "optimizer")
+    known_tags = checkpoint.tags("optimizer")
     found = set()
     untagged = []
     for own in checkpoint.ranks.values():

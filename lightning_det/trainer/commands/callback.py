@@ -25,8 +25,10 @@ class ObservingCallback(Callback):
         self._observer.on_setup()
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._fit.run.observers.append(self._observer)
+        run = self._fit.run
+        run.observers.append(self._observer)
         self._observer.on_training_start()
+        self._observer.on_training_data(run.data.slots[run.host.training_slot])
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int

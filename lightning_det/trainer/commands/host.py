@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class ObservedFit:
     """Implements `CommandHost` of `diagnose/inside/host.py`, which describes each method."""
 
+    why_no_resume: str | None = None
+
     def __init__(self, trainer: "Trainer", deterministic: Deterministic) -> None:
         self._trainer = trainer
         self._deterministic = deterministic
