@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -43,7 +42,6 @@ class Ledger:
         messages: Messages,
         options: Options,
         advice: Advice,
-        is_cache: Callable[[str], bool],
         hazards: Hazards,
         losses: Losses,
     ) -> None:
@@ -56,7 +54,6 @@ class Ledger:
         self._messages = messages
         self._options = options
         self._advice = advice
-        self._is_cache = is_cache
         self._found_sorts: set[bool] = set()  # a difference's sort is whether it changes the training
         self._marked: dict[bool, int] = {}  # the earliest batch that is marked as diverged, by sort
         self.segment = ranks.broadcast(Segment.first())
@@ -111,9 +108,7 @@ class Ledger:
                     reference = find_reference(store, place)
             except UnreadableError as error:
                 unverifiable = f"{error}. The state was restored, but the steps after it cannot be compared"
-        self._verification = Verification(
-            self._ranks.rank, reference, unverifiable, tuple(self._options.ignore), self._is_cache
-        )
+        self._verification = Verification(self._ranks.rank, reference, unverifiable, tuple(self._options.ignore))
         self._reporting.evidence.is_resume = True
 
     def compare_nothing(self, reason: str) -> None:
@@ -176,12 +171,12 @@ class Ledger:
     def _take_in(self) -> None:
         when, sample, _ = self._in_flight.popleft()
         digests = sample.digests()
-        record = record_of(when, digests)
+        record = record_of(when, digests, sample.uncompared)
         self._hazards.check(when.batch, self._verification, self._writer)
         if UNSAVED in record.groups and self._losses.is_undecided:
             self._losses.judge(self._verification.matches_of(record, UNSAVED))
             self._update_losses()
-        for finding in self._verification.compare(record, sample.uncompared):
+        for finding in self._verification.compare(record):
             self._add_difference(finding)
         if "param" in digests and when.moment != END:  # rank 0 alone may load the best weights at the end
             self._replicas.add(when, digests["param"])

@@ -87,7 +87,14 @@ class Parts:
     def _build_ledger(self) -> None:
         host = self.host
         losses = self.user_state.losses
-        self.recorder = Recorder(self.tensors, self.rngs.digests, self.tracked.values, self.ignored, self.messages.warn)
+        self.recorder = Recorder(
+            self.tensors,
+            self.rngs.digests,
+            self.tracked.values,
+            self.extra_tensors.caches,
+            self.ignored,
+            self.messages.warn,
+        )
         self.coverage = Coverage(self.tensors)
         self.advice = Advice(self.options, host.phrases, losses)
         self.ledger = Ledger(
@@ -98,7 +105,6 @@ class Parts:
             messages=self.messages,
             options=self.options,
             advice=self.advice,
-            is_cache=self.extra_tensors.is_cache,
             hazards=Hazards(host.device, self.messages),
             losses=losses,
         )

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from lightning_det.compat.ledgers import migrated_record
 from lightning_det.ledger.header import Header
-from lightning_det.ledger.record import MOMENTS_IN_ORDER, Group, Record, When, tag_width
+from lightning_det.ledger.record import MOMENTS_IN_ORDER, Group, Record, Uncompared, When, tag_width
 
 LEDGER_VERSION = 3
 LARGEST_FRAME = 16 * 2**20
@@ -27,6 +27,7 @@ _WHEN = struct.Struct("<qBqqq")
 _GROUP = struct.Struct("<IQ")
 _HEADER = b"H"
 _NAMES = b"N"
+_UNCOMPARED = b"U"
 _RECORD = b"R"
 _NEXT = b">"
 
@@ -47,9 +48,17 @@ def _frame(payload: bytes) -> bytes:
     return _FRAME.pack(length, zlib.crc32(length.to_bytes(4, "little")), zlib.crc32(payload)) + payload
 
 
+def _compressed_frame(first_byte: bytes, value: Any) -> bytes:
+    return _frame(first_byte + zlib.compress(json.dumps(value).encode()))
+
+
+def _decompressed(payload: bytes) -> Any:
+    return json.loads(zlib.decompressobj().decompress(payload[1:], LARGEST_FRAME))
+
+
 @lru_cache(maxsize=64)
 def _names_frame(kind: str, names: tuple[str, ...]) -> bytes:
-    return _frame(_NAMES + zlib.compress(json.dumps([kind, names]).encode()))
+    return _compressed_frame(_NAMES, [kind, names])
 
 
 class Encoder:
@@ -57,12 +66,16 @@ class Encoder:
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[str, tuple[str, ...]], int] = {}
+        self._uncompared: Uncompared = frozenset()
 
     def start(self, header: Header) -> bytes:
         return _MAGIC + _frame(_HEADER + json.dumps({"format": LEDGER_VERSION, **header}).encode())
 
     def record(self, record: Record) -> bytes:
         new_names = b""
+        if record.uncompared != self._uncompared:
+            self._uncompared = record.uncompared
+            new_names += _compressed_frame(_UNCOMPARED, sorted(record.uncompared))
         pieces = [_RECORD, _WHEN.pack(*record.when)]
         for kind, (names, digest, tags) in record.groups.items():
             number = self._numbers.get((kind, names))
@@ -120,12 +133,17 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
         raise DamagedError("its header is missing")
     part = Part(_checked(json.loads(first[1:])))
     layouts: list[tuple[str, tuple[str, ...]]] = []
+    uncompared: Uncompared = frozenset()
+    every_n_steps = part.header.get("every_n_steps", 1)
     for payload in payloads:
         if payload[:1] == _NAMES:
-            kind, names = json.loads(zlib.decompressobj().decompress(payload[1:], LARGEST_FRAME))
+            kind, names = _decompressed(payload)
             layouts.append((str(kind), tuple(map(str, names))))
+        elif payload[:1] == _UNCOMPARED:
+            uncompared = frozenset((str(kind), str(name)) for kind, name in _decompressed(payload))
         elif payload[:1] == _RECORD:
-            part.records.append(_decode_record(payload, layouts))
+            when, groups = _decode_record(payload, layouts)
+            part.records.append(Record(when, groups, uncompared, every_n_steps))
         elif payload[:1] == _NEXT and PART_NAME.fullmatch(payload[1:].decode()):
             part.next_name = payload[1:].decode()
         else:
@@ -159,9 +177,10 @@ def _is_count(value: Any, most: float) -> bool:
     return type(value) is int and 1 <= value <= most
 
 
-def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]]) -> Record:
-    record = Record(When(*_WHEN.unpack_from(payload, 1)), {})
-    if record.when.moment not in MOMENTS_IN_ORDER:
+def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]]) -> tuple[When, dict[str, Group]]:
+    when = When(*_WHEN.unpack_from(payload, 1))
+    groups = {}
+    if when.moment not in MOMENTS_IN_ORDER:
         raise DamagedError("it holds a record of an unknown moment")
     at = 1 + _WHEN.size
     while at < len(payload):
@@ -169,7 +188,7 @@ def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]]) -
         kind, names = layouts[number]
         start = at + _GROUP.size
         at = start + tag_width(kind) * len(names)
-        record.groups[kind] = Group(names, digest, payload[start:at])
+        groups[kind] = Group(names, digest, payload[start:at])
     if at != len(payload):
         raise DamagedError("a record is shorter than its names require")
-    return record
+    return when, groups

@@ -19,19 +19,18 @@ class Pair:
     expected: Record | None
     found: Record | None
     differing: Differing
+    caches: tuple[str, ...] = ()  # the buffers that differ, but that one of the runs has marked as uncompared
 
 
 class Comparer:
     """Is given one run's records in order, and reads the `recorded` ones only as far as it needs them.
 
-    The recorded run is known from `first_batch` on. Pass `every_n_steps` if both runs record at least each such step.
-    Without it, a step that only one run has is no difference.
+    The recorded run is known from `first_batch` on.
     """
 
-    def __init__(self, recorded: Iterator[Record], first_batch: int = 0, every_n_steps: int | None = None) -> None:
+    def __init__(self, recorded: Iterator[Record], first_batch: int = 0) -> None:
         self._recorded = recorded
         self._first_batch = first_batch
-        self._every_n_steps = every_n_steps
         self.upcoming = next(recorded, None)
 
     def stop(self) -> None:
@@ -41,32 +40,14 @@ class Comparer:
         """First the earlier records that only the recorded run has, then `found` with its partner, if it has one."""
         while (expected := self.upcoming) and expected.when.order < found.when.order:
             self.upcoming = next(self._recorded, None)
-            yield Pair(expected.when, expected, None, self._absence(expected, found))
+            yield Pair(expected.when, expected, None, _absence(expected, found))
         if expected and expected.when.order == found.when.order:
             self.upcoming = next(self._recorded, None)
-            yield Pair(found.when, expected, found, _differences(expected, found, is_ignored))
+            yield _paired(expected, found, is_ignored)
         elif expected and found.when.batch >= self._first_batch:
-            yield Pair(found.when, None, found, self._absence(found, expected))
+            yield Pair(found.when, None, found, _absence(found, expected))
         else:  # outside the recorded span: a resume may repeat the validation that it was saved in
             yield Pair(found.when, None, found, {})
-
-    def _absence(self, record: Record, instead: Record) -> Differing:
-        """The difference, if any, where one run has `record` and the other goes straight on to `instead`."""
-        if not self._must_be_in_both(record, instead):
-            return {}
-        return {"validation" if record.when.moment == VALIDATION else "position": ()}
-
-    def _must_be_in_both(self, record: Record, instead: Record) -> bool:
-        when = record.when
-        if when.moment == STEP:
-            interval = self._every_n_steps
-            return interval is not None and when.batch >= self._first_batch and when.batch % interval == 0
-        if when.moment == END:  # one run may be longer than the other
-            return False
-        if not (record.has_exact_events and instead.has_exact_events):
-            return False
-        # A run that stops at an epoch's last batch may not have found out that its loader is exhausted.
-        return not (when.moment == EPOCH_END and instead.when.order == when._replace(moment=END).order)
 
 
 def all_pairs(recorded: Iterator[Record], others: Iterator[Record], is_ignored: IsIgnored) -> Iterator[Pair]:
@@ -78,6 +59,40 @@ def all_pairs(recorded: Iterator[Record], others: Iterator[Record], is_ignored: 
     while expected:
         yield Pair(expected.when, expected, None, {})
         expected = next(recorded, None)
+
+
+def _absence(record: Record, instead: Record) -> Differing:
+    """The difference, if any, where one run has `record` and the other goes straight on to `instead`."""
+    if not _must_be_in_both(record, instead):
+        return {}
+    return {"validation" if record.when.moment == VALIDATION else "position": ()}
+
+
+def _must_be_in_both(record: Record, instead: Record) -> bool:
+    when = record.when
+    if when.moment == STEP:
+        return record.writer_records(when.batch) and instead.writer_records(when.batch)
+    if when.moment == END:  # one run may be longer than the other
+        return False
+    if not (record.has_exact_events and instead.has_exact_events):
+        return False
+    # A run that stops at an epoch's last batch may not have found out that its loader is exhausted.
+    return not (when.moment == EPOCH_END and instead.when.order == when._replace(moment=END).order)
+
+
+def _paired(expected: Record, found: Record, is_ignored: IsIgnored) -> Pair:
+    uncompared = expected.uncompared | found.uncompared
+    caches: dict[str, None] = {}
+
+    def is_left_out(kind: str, name: str) -> bool:
+        if is_ignored(kind, name):
+            return True
+        if kind == "buffer" and (kind, name) in uncompared:
+            caches[name] = None
+        return (kind, name) in uncompared
+
+    differing = _differences(expected, found, is_left_out)
+    return Pair(found.when, expected, found, differing, tuple(caches))
 
 
 def _differences(expected: Record, found: Record, is_ignored: IsIgnored) -> Differing:

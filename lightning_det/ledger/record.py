@@ -65,14 +65,27 @@ class When(NamedTuple):
         return f"step {self.step} (epoch {self.epoch}, batch {self.batch_idx})"
 
 
+# Kinds and names that are recorded but may differ: buffers that are caches, and the zeros that a resume has put in
+# place of spent gradients. Only the running program knows them, so it writes them into its records.
+Uncompared = frozenset[tuple[str, str]]
+
+
 @dataclass
 class Record:
     when: When
     groups: dict[str, Group]
+    uncompared: Uncompared = frozenset()
+    # Its writer recorded at least every n-th step, from the first batch on.
+    every_n_steps: int = 1
+    first_batch: int = 0
     # Whether its ledger has just the validations and epochs' ends that a longer run would have.
     has_exact_events: bool = True
     # The kinds whose names its writer chose by other rules. Only the names that both runs have are compared.
     kinds_with_other_names: frozenset[str] = frozenset()
+
+    def writer_records(self, batch: int) -> bool:
+        """Whether this record's writer would have recorded a step on that batch."""
+        return batch >= self.first_batch and batch % self.every_n_steps == 0
 
 
 def tag_width(kind: str) -> int:

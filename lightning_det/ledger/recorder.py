@@ -1,7 +1,7 @@
 """Takes the fingerprints of a step as it runs. None of it waits for a GPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from lightning_det.hashing import Hasher, Pending, combine, leaves
 from lightning_det.ledger.hyperparameters import hyperparameters
 from lightning_det.ledger.ignored import Ignored
-from lightning_det.ledger.record import UNSAVED, Record, When, group_of
+from lightning_det.ledger.record import UNSAVED, Record, Uncompared, When, group_of
 from lightning_det.ledger.tensors import Named, Tensors
 
 _NO_GRADIENT = 0
@@ -22,7 +22,7 @@ class Sample:
     """Digests by kind, which may still be on their way from the device."""
 
     taken: list[tuple[dict[str, tuple[str, ...]], Pending]] = field(default_factory=list)
-    uncompared: frozenset[tuple[str, str]] = frozenset()  # the kinds and names that are recorded, but not compared
+    uncompared: Uncompared = frozenset()
 
     def ready(self) -> bool:
         return all(pending.ready() for _, pending in self.taken)
@@ -48,8 +48,9 @@ def _one_for_each_name(named: Named) -> Named:
     return tuple(parts), list(map(combine, parts.values()))
 
 
-def record_of(when: When, digests: dict[str, Named]) -> Record:
-    return Record(when, {kind: group_of(kind, names, values) for kind, (names, values) in digests.items()})
+def record_of(when: When, digests: dict[str, Named], uncompared: Uncompared) -> Record:
+    groups = {kind: group_of(kind, names, values) for kind, (names, values) in digests.items()}
+    return Record(when, groups, uncompared)
 
 
 class Recorder:
@@ -58,12 +59,14 @@ class Recorder:
         tensors: Tensors,
         rng_digests: Callable[[], Named],
         tracked: Callable[[], dict[str, Any]],
+        caches: Callable[[], Iterable[str]],
         ignored: Ignored,
         warn: Callable[[str], None],
     ) -> None:
         self._tensors = tensors
         self._rng_digests = rng_digests
         self._tracked = tracked
+        self._caches = caches
         self._ignored = ignored
         self._warn = warn
         self._hashers: defaultdict[Any, Hasher] = defaultdict(Hasher)
@@ -135,6 +138,8 @@ class Recorder:
         values = [*chain.from_iterable(values for _, values in state.values())]
         kinds = {kind: names for kind, (names, _) in state.items() if names}
         sample.taken.append((kinds, self._hashers["state"].submit(values)))
+        if "buffer" in kinds and not whole:
+            sample.uncompared |= {("buffer", name) for name in self._caches()}
         for path, value in self._tracked().items():
             found = leaves(value, "")
             self._take(sample, "tracked", ((path,) * (len(found.values) + 1), [found.structure, *found.values]), path)

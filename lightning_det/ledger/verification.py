@@ -1,6 +1,6 @@
 """Follows a running rank along the recorded run: counts the steps that match, and turns differences into findings."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,19 +45,17 @@ class Verification:
         reference: Reference | None = None,
         unverifiable: str | None = None,
         ignore: tuple[str, ...] = (),
-        is_cache: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self.progress = Progress(recorded=bool(reference), unverifiable=unverifiable)
         reference = reference or Reference({}, iter(()), 0)
         self._header = reference.header
         self.every_n_steps = self._header.get("every_n_steps", 1)
         self._rank = rank
-        self._is_cache = is_cache
         self._ignored = Ignored((*ignore, *self._header.get("ignore", ())))
         self._harmless_fields: set[str] = set()
         self._matched_batches: list[int] = []
         self._compares_metrics = True
-        self._comparer = Comparer(self._while_readable(reference.records), reference.first_batch, self.every_n_steps)
+        self._comparer = Comparer(self._while_readable(reference.records), reference.first_batch)
         self.progress.ended = self._comparer.upcoming is None
 
     @property
@@ -96,16 +94,12 @@ class Verification:
         recorded = dict(expected.groups[kind].tag_of_each())
         return {name: tag == recorded[name] for name, tag in record.groups[kind].tag_of_each() if name in recorded}
 
-    def compare(self, record: Record, uncompared: Container[tuple[str, str]] = ()) -> list[Finding]:
-        """`uncompared` has the kinds and names to ignore in this record alone."""
+    def compare(self, record: Record) -> list[Finding]:
         if self.progress.ended:
             return []
-
-        def is_ignored(kind: str, name: str) -> bool:
-            return (kind, name) in uncompared or self._is_ignored(kind, name)
-
         findings = []
-        for pair in self._comparer.pairs_up_to(record, is_ignored):
+        for pair in self._comparer.pairs_up_to(record, self._is_ignored):
+            self.progress.caches += tuple(name for name in pair.caches if name not in self.progress.caches)
             if not pair.differing:
                 self._count_match(pair)
                 continue
@@ -133,12 +127,7 @@ class Verification:
         return data_ended_early(expected, self._rank, self.progress.steps)
 
     def _is_ignored(self, kind: str, name: str) -> bool:
-        if self._ignored.covers(kind, name) or (kind == "metric" and not self._compares_metrics):
-            return True
-        is_cache = kind == "buffer" and self._is_cache(name)
-        if is_cache and name not in self.progress.caches:
-            self.progress.caches += (name,)
-        return is_cache
+        return self._ignored.covers(kind, name) or (kind == "metric" and not self._compares_metrics)
 
     def _count_match(self, pair: Pair) -> None:
         progress = self.progress

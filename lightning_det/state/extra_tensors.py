@@ -41,11 +41,10 @@ class ExtraTensors:
             if (buffer := module._buffers.get(name)) is not None
         }
 
-    def is_cache(self, name: str) -> bool:
-        """A non-persistent buffer that changes its size, such as a rotary table, is built again as inputs need it."""
-        if name not in self._caches:
-            self._find_caches()
-        return name in self._caches
+    def caches(self) -> set[str]:
+        """The non-persistent buffers that have changed their size. Like a rotary table, they follow the inputs."""
+        self._find_caches()
+        return self._caches
 
     def _find_caches(self) -> None:
         self._caches |= {name for name, _ in self._non_persistent_shapes().items() - self._shapes.items()}

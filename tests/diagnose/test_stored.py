@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections import defaultdict, deque
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -17,9 +18,11 @@ import torch
 
 from lightning_det.cli import main
 from lightning_det.ledger.codec import Encoder, decode
+from tests.core.test_good_runs import Caches
+from tests.state.test_gradients import Adversarial
 from tests.support.data import shuffled
 from tests.support.model import Model
-from tests.support.runs import Recipe, train
+from tests.support.runs import AT_EPOCH_END, Recipe, train
 
 RECIPE = Recipe(val=shuffled, trainer={"max_steps": 6})
 MARKUP = "[bold red]x[/] :smile: \x1b[2J"
@@ -123,6 +126,24 @@ def test_diff_ignores_what_a_resume_does(command, tmp_path, ignore, status, repo
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert train(tmp_path / "b", recipe, "resumed", whole.checkpoints[1]).report.status == report
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("model", "save", "epochs", "report"),
+    [
+        (partial(Caches, True), {"every_n_train_steps": 2}, 1, "verified"),
+        (partial(Caches, False), {"every_n_train_steps": 2}, 1, "diverged"),
+        (Adversarial, AT_EPOCH_END, 2, "verified"),
+    ],
+    ids=["a cache", "no cache", "spent gradients"],
+)
+def test_diff_passes_over_what_a_resume_does(command, tmp_path, model, save, epochs, report):
+    recipe = Recipe(model, save=save, trainer={"max_epochs": epochs}, options={"on_divergence": "warn"})
+    whole = train(tmp_path, recipe)
+    resumed = train(tmp_path, recipe, "resumed", whole.checkpoints[0])
+    assert resumed.report.status == report
+    assert command("diff", whole.checkpoints[-1], resumed.checkpoints[-1])[0] == (report == "diverged")
 
 
 def test_the_environments_differences_are_listed(command, tmp_path, a):

@@ -13,6 +13,7 @@ RECORDS = [
     Record(
         When(batch, 0, batch // 2, 0, batch),
         {kind: group_of(kind, ("a", "é\udcff"), [batch, 2**64 - 1]) for kind in ("rng", "grad")},
+        frozenset({("grad", "a")} if batch in (2, 3) else ()),
     )
     for batch in range(6)
 ]

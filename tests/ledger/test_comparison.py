@@ -1,5 +1,7 @@
 """A resume and `diff` find the same differences in the same records."""
 
+from dataclasses import replace
+
 import pytest
 
 from lightning_det.ledger.comparison import all_pairs
@@ -13,7 +15,20 @@ def record(batch, moment=STEP, **digests):
     return Record(When(batch, moment, batch, 0, batch), groups)
 
 
+def uncompared(record, kind):
+    return replace(record, uncompared=frozenset({(kind, kind)}))
+
+
 CASES = {
+    "a cache": ([uncompared(record(1, buffer=1), "buffer")], [record(1, buffer=2)], []),
+    "a gradient beside a cache": (
+        [uncompared(record(1, buffer=1, grad=1), "buffer")],
+        [record(1, buffer=2, grad=2)],
+        [{"grad": ("grad",)}],
+    ),
+    "a skipped step": ([record(1), record(2)], [record(2)], [{"position": ()}]),
+    "a step between another's records": ([record(1), record(2)], [replace(record(2), every_n_steps=2)], []),
+    "a step that a kill has lost": ([record(1), record(2)], [replace(record(2), first_batch=2)], []),
     "equal": ([record(1, loss=1)], [record(1, loss=1)], []),
     "another loss": ([record(1, loss=1)], [record(1, loss=2)], [{"loss": ("loss",)}]),
     "a metric of one run": ([record(0, VALIDATION, metric=1)], [record(0, VALIDATION)], []),

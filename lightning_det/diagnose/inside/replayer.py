@@ -193,7 +193,7 @@ class Replayer(Reporter):
         if not verifier:  # a validation that was due at the checkpoint
             return
         is_finite = all(map(math.isfinite, self._losses))
-        is_same = verifier.compare(record_of(when, sample.digests()), is_finite=is_finite)
+        is_same = verifier.compare(record_of(when, sample.digests(), sample.uncompared), is_finite=is_finite)
         if when.moment != STEP:
             return
         everyones = self._run.ranks.exchange((is_same, bool(verifier.difference), verifier.has_ended))

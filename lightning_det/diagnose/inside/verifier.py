@@ -17,12 +17,9 @@ class Verifier:
         """Compares from the batch that `run` is about to begin."""
         rank = run.ranks.rank
         first_batch = run.position.batches
-        headers = [branch.header for branch in history.line]
         records = dropwhile(lambda record: record.when.batch < first_batch, history.records(rank))
-        ignored = tuple(path for header in headers for path in header.get("ignore", ()))
-        # A step that the ledger lacks is no difference: each branch may have its own `every_n_steps`.
-        reference = Reference({"every_n_steps": 2**62}, records, max(first_batch, history.line[0].first_batch))
-        self._verification = Verification(rank, reference, None, ignored, run.extra_tensors.is_cache)
+        reference = Reference({}, records, max(first_batch, history.line[0].first_batch))
+        self._verification = Verification(rank, reference, None, tuple(history.ignore))
         self.harmless: dict[str, dict[str, None]] = {}
         self.difference: Finding | None = None
 

@@ -23,6 +23,8 @@ class Comparison:
     metrics: dict[str, Finding] = field(default_factory=dict)
     # The generators that differ, but that neither run drew from. Unseeded ones do, so they count as no difference.
     idle: set[str] = field(default_factory=set)
+    # The buffers that differ, but are caches.
+    caches: set[str] = field(default_factory=set)
     # For each run, the records that the other lacks and that count as no difference.
     unmatched: tuple[set[When], set[When]] = field(default_factory=lambda: (set(), set()))
 
@@ -81,6 +83,7 @@ def _compare_rank(a: History, b: History, rank: int, result: Comparison) -> list
     for pair in all_pairs(a.records(rank), b.records(rank), is_ignored):
         if pair.expected and pair.found:
             have_common_step |= pair.when.moment == STEP
+            result.caches.update(pair.caches)
         elif not (have_common_step and pair.differing):
             result.unmatched[0 if pair.expected else 1].add(pair.when)
             continue

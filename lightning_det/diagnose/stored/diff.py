@@ -12,7 +12,7 @@ from lightning_det.diagnose.stored.ledgers import History, Tree
 from lightning_det.diagnose.stored.paths import open_run
 from lightning_det.diagnose.stored.weights import stored_digests
 from lightning_det.ledger.record import KINDS, SEPARATE_KINDS, STEP, VALIDATION, When
-from lightning_det.ledger.state_digests import KindDigests
+from lightning_det.ledger.state_digests import StoredDigests, stored_tags
 
 
 @dataclass
@@ -47,15 +47,14 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str], *, trust: bool = 
         "problems": [],
         "notes": [],
     }
-    if a.tree and b.tree:
-        _compare_ledgers(outcome, a.tree, b.tree)
+    comparison = _compare_ledgers(outcome, a.tree, b.tree) if a.tree and b.tree else Comparison()
     for side in (a, b):
         if not side.tree:
             outcome["problems"].append(f"the ledger of {side.path} is missing. Give its folder with --ledger-dir")
         else:
             outcome["problems"] += [text for text in side.tree.damaged_headers() if text not in outcome["problems"]]
     if a.checkpoint and b.checkpoint:
-        _compare_checkpoints(outcome, a.checkpoint, b.checkpoint)
+        _compare_checkpoints(outcome, a.checkpoint, b.checkpoint, comparison.caches)
     if outcome["difference"]:
         outcome["verdict"] = "different"
     elif not outcome["problems"]:
@@ -63,7 +62,7 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str], *, trust: bool = 
     return outcome
 
 
-def _compare_ledgers(outcome: Outcome, *trees: Tree) -> None:
+def _compare_ledgers(outcome: Outcome, *trees: Tree) -> Comparison:
     a = trees[0].history()
     b = trees[1].history()
     comparison = compare(a, b)
@@ -81,6 +80,9 @@ def _compare_ledgers(outcome: Outcome, *trees: Tree) -> None:
         outcome["notes"] += _notes(label.upper(), tree, history, sorted(alone))
     if comparison.idle:
         outcome["notes"].append(f"Generators that differ but were never drawn from: {some(sorted(comparison.idle))}.")
+    if comparison.caches:
+        outcome["notes"].append(f"Buffers that change their size were not compared: {some(sorted(comparison.caches))}.")
+    return comparison
 
 
 def _notes(label: str, tree: Tree, history: History, alone: list[When]) -> list[str]:
@@ -117,13 +119,19 @@ def _map(comparison: Comparison) -> list[dict[str, Any]]:
     return spans
 
 
-def _differ(kind: str, one: KindDigests, other: KindDigests) -> bool:
+def _differ(kind: str, a: StoredDigests, b: StoredDigests, caches: set[str]) -> bool:
+    if kind == "buffer" and caches:  # a tag does not tell its name, so only the number of differing ones is known
+        tags_a = stored_tags(a, kind)
+        tags_b = stored_tags(b, kind)
+        return max(len(tags_a - tags_b), len(tags_b - tags_a)) > len(caches)
+    one = a.get(kind, {})
+    other = b.get(kind, {})
     if kind not in SEPARATE_KINDS:
         return one.get("digest") != other.get("digest")
     return any(other.get("each", {}).get(name, digest) != digest for name, digest in one.get("each", {}).items())
 
 
-def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None:
+def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint, caches: set[str]) -> None:
     """Two checkpoints of the same step show a difference even where the ledgers are missing or too sparse to."""
     position = a.position
     if outcome["difference"] or position != b.position:
@@ -135,7 +143,7 @@ def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None
     for rank in sorted(a.ranks.keys() & b.ranks.keys()):
         digests_a = a.ranks[rank]["now"]["digests"]
         digests_b = b.ranks[rank]["now"]["digests"]
-        at_save = [kind for kind in KINDS if _differ(kind, digests_a.get(kind, {}), digests_b.get(kind, {}))]
+        at_save = [kind for kind in KINDS if _differ(kind, digests_a, digests_b, caches)]
         kinds: dict[str, list[str]] = {"stored": names} if names else {}
         kinds |= {kind: [] for kind in at_save}
         if not kinds:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
@@ -68,6 +68,10 @@ class Folder(Store):
         return {rank: names for rank, names in sorted(found.items()) if names}
 
 
+def _first_batch_in(part: str) -> int:
+    return int(part.partition("-")[0])
+
+
 @dataclass
 class Branch:
     """One segment: what one call of `fit` recorded."""
@@ -80,7 +84,7 @@ class Branch:
 
     @property
     def first_batch(self) -> int:
-        return min(int(names[0].partition("-")[0]) for names in self.parts.values())
+        return min(_first_batch_in(names[0]) for names in self.parts.values())
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -109,18 +113,22 @@ class Branch:
             self.problems[f"the {'first ledger file' if names else 'ledger'} in {where} is missing"] = None
         unread = iter(names)
         name = next(unread, None)
+        follows_gap = True
         while name:
+            if follows_gap:  # a step that the ledger has lost is no difference between the runs
+                first_batch = _first_batch_in(name)
             try:
                 part = read_part(self.folder, self.segment, rank, name)
             except UnreadableError as error:
                 self.problems[str(error)] = None
                 return
-            yield from part.records
+            yield from (replace(record, first_batch=first_batch) for record in part.records)
             following = next(unread, None)
             if following and not part.next_name:
                 self.problems[f"the ledger file {where}{name} is cut short"] = None
             elif following != part.next_name:
                 self.problems[f"the ledger file {where}{part.next_name} is missing"] = None
+            follows_gap = following != part.next_name
             name = following
 
 
