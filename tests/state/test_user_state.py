@@ -1,6 +1,7 @@
 """State that users keep outside any `state_dict`, and that a resume must bring back all the same."""
 
 import io
+import pickle
 import queue
 from dataclasses import replace
 from functools import partial
@@ -131,6 +132,14 @@ def test_log_options_may_change_between_the_runs(tmp_path, options):
     whole = train(tmp_path, Recipe(Logs))
     resumed = train(tmp_path, Recipe(partial(Logs, **options)), "resumed", whole.checkpoints[1])
     assert (resumed.report.status, resumed.state) == ("verified", whole.state)
+
+
+def test_restored_results_are_copied_as_lightnings_own(tmp_path):
+    whole = train(tmp_path, Recipe(Logs))
+    resumed = train(tmp_path, Recipe(Logs), "resumed", whole.checkpoints[1])
+    results = whole.trainer.fit_loop.epoch_loop._results
+    copied = pickle.loads(pickle.dumps(resumed.trainer.fit_loop.epoch_loop._results))
+    assert (type(copied), list(copied)) == (type(results), list(results))
 
 
 class HandsOver(pl.Callback):

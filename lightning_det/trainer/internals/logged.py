@@ -1,12 +1,12 @@
 """What `self.log` has summed up so far, and the metrics that callbacks and schedulers read."""
 
-from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lightning_det.objects.plain import pack, pack_users_state, unpack
+from lightning_det.trainer.internals.patches import Mixin, do_nothing, mix_into, original_class
 from lightning_det.trainer.namespaces import in_namespace_of
 from lightning_det.trainer.phases import FitPoint, Phase
 
@@ -109,8 +109,9 @@ def _compact(value: Any) -> Any:
 
 
 def _restore_results(trainer: "Trainer", results: Any, saved: dict[str, Any]) -> None:
-    result_class, sync_class = (in_namespace_of(trainer, f"{_RESULT}.{name}") for name in ("_ResultMetric", "_Sync"))
-    metadata_class = _yielding(in_namespace_of(trainer, f"{_RESULT}._Metadata"))
+    result_class = in_namespace_of(trainer, f"{_RESULT}._ResultMetric")
+    sync_class = in_namespace_of(trainer, f"{_RESULT}._Sync")
+    metadata_class = in_namespace_of(trainer, f"{_RESULT}._Metadata")
     modules = dict(trainer.lightning_module.named_modules(remove_duplicate=False))
     for result in results.values():
         result.has_reset = True
@@ -121,37 +122,50 @@ def _restore_results(trainer: "Trainer", results: Any, saved: dict[str, Any]) ->
         meta = metadata_class(**options, reduce_fx=state["reduce_fx"], metric_attribute=state["metric"])
         should, rank_zero_only = state["sync"]
         meta.sync = sync_class(fn=trainer.strategy.reduce, _should=should, rank_zero_only=rank_zero_only)
-        meta.place = results, key
         results[key] = result = result_class(meta, state["metric"] is None).to(trainer.strategy.root_device)
         vars(result).update(unpack(state["values"], trainer.strategy.root_device))
         if state["metric"] is not None:
             result.value = modules[state["metric"]]
+    if restored := {key: result.meta.name for key, result in results.items() if key in saved}:
+        mix_into(results, _RestoredResults, restored)  # it stays, as a later fit may be the first to log a name
 
 
-@cache
-def _yielding(metadata_class: Any) -> Any:
-    class Restored(metadata_class):
-        """Lightning refuses a name logged with other options than before. Restored options give way instead.
+class _RestoredResults(Mixin):
+    """Lightning refuses a name that is logged with other options than before. Restored options give way instead.
 
-        They lack the process group, and the user may have changed them between the runs.
-        """
+    They lack the process group, and the user may have changed them between the runs.
+    """
 
-        def __ne__(self, given: Any) -> bool:
-            results, key = self.place
-            if _SUMMING(given) == _SUMMING(self):
-                results[key].meta = given
-            else:
-                results[key] = type(results[key])(given, given.metric_attribute is None)
-            return False
+    _det: dict[str, str]  # by key, the names of the restored results that this run has yet to log
 
-        def __deepcopy__(self, memo: Any) -> Any:
-            """Lightning copies it whenever it moves the result to a device."""
-            return self
+    @torch.compiler.disable
+    def log(self, fx: str, name: str, *arguments: Any, **options: Any) -> None:
+        if name in self._det.values():
+            self._det_take_options(fx, name, *arguments, **options)
+        super().log(fx, name, *arguments, **options)
 
-        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            return object.__new__, (metadata_class,), {key: item for key, item in vars(self).items() if key != "place"}
+    def _det_take_options(self, *arguments: Any, **options: Any) -> None:
+        """An empty collection shows which key and which options Lightning makes of this call."""
+        empty = original_class(self)(self.training)
+        empty.dataloader_idx = self.dataloader_idx
+        empty.update_metrics = do_nothing
+        empty.log(*arguments, **options)
+        for key in empty.keys() & self._det.keys():
+            del self._det[key]
+            if _SUMMING(empty[key].meta) == _SUMMING(self[key].meta):
+                self[key].meta = empty[key].meta
+            else:  # the restored sum is of another kind
+                self[key] = empty[key]
 
-    return Restored
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """The base class's method would lose a dict's items."""
+        return (
+            original_class(self),
+            (self.training,),
+            self._as_lightning_has_it(self.__dict__),
+            None,
+            iter(self.items()),
+        )
 
 
 def _without_text(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Mixin(Original):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Spawned workers may be sent the whole trainer. They get Lightning's own objects.
-        original: Any = type(self).__bases__[-1]
+        original = original_class(self)
         if original.__reduce__ is not object.__reduce__:
             return original, *original.__reduce__(self)[1:]
         state: Any = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
@@ -42,6 +42,17 @@ def _mixed(mixin: type, original: Any) -> type:
     return metaclass(original.__name__, (layout, mixin, original), dict(names))
 
 
+def mix_into(target: Any, mixin: type, part: Any) -> None:
+    if not isinstance(target, Mixin):
+        original: type = type(target)
+        target.__class__ = _mixed(mixin, original)
+    vars(target)["_det"] = part
+
+
+def original_class(target: Mixin) -> Any:
+    return type(target).__bases__[-1]
+
+
 class Patches:
     def __init__(self) -> None:
         self._applied: dict[str, tuple[Any, type, Any]] = {}
@@ -52,10 +63,7 @@ class Patches:
         if earlier and all(earlier[0] is not other for other, *_ in self._applied.values()):
             _release(earlier[0])
         self._applied[role] = target, mixin, part
-        if not isinstance(target, Mixin):
-            original: type = type(target)
-            target.__class__ = _mixed(mixin, original)
-        vars(target)["_det"] = part
+        mix_into(target, mixin, part)
 
     def remove(self) -> None:
         for target, *_ in self._applied.values():
@@ -75,7 +83,7 @@ class Patches:
 
 def _release(target: Any) -> None:
     if isinstance(target, Mixin):
-        target.__class__ = type(target).__bases__[-1]
+        target.__class__ = original_class(target)
         for name in ("_det", "_det_group"):
             target.__dict__.pop(name, None)
 

@@ -1,5 +1,7 @@
 """Where stock Lightning keeps what it has logged, and what its callbacks leave out of their `state_dict`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -21,19 +23,17 @@ def test_the_sums_of_logged_values(tmp_path):
     assert trainer._logger_connector._callback_metrics["loss_epoch"] == 30 / BATCHES
 
 
-@assumes("logged.py", "a name that is logged again is checked by `!=` on its metadata, and refused if that is true")
-@pytest.mark.parametrize("gives_way", [True, False])
-def test_how_logged_options_are_compared(tmp_path, gives_way):
-    def replace_comparison(module):
-        meta = module.trainer.fit_loop.epoch_loop._results["training_step.loss"].meta
-        meta.__class__ = type("Compared", (type(meta),), {"__ne__": lambda self, other: not gives_way})
-
-    try:
-        fit(tmp_path, Journal(on_train_batch_end=replace_comparison))
-    except pl.utilities.exceptions.MisconfigurationException as error:
-        assert not gives_way and "twice" in str(error)
-    else:
-        assert gives_way
+@assumes("logged.py", "a name that is logged again is refused unless its result's `meta` is that of a first call")
+@pytest.mark.parametrize("prog_bar", [False, True])
+def test_how_logged_options_are_compared(prog_bar):
+    results = pl.Trainer(logger=False).fit_loop.epoch_loop._results
+    empty = type(results)(results.training)
+    results.log("training_step", "loss", torch.ones(()), prog_bar=True)
+    empty.log("training_step", "loss", torch.ones(()), prog_bar=prog_bar)
+    results["training_step.loss"].meta = empty["training_step.loss"].meta
+    refusal = pytest.raises(pl.utilities.exceptions.MisconfigurationException, match="twice")
+    with refusal if prog_bar else nullcontext():
+        results.log("training_step", "loss", torch.ones(()))
 
 
 @assumes("logged.py", "a validation's results hold their means in `_computed` when `on_validation_end` is called")
