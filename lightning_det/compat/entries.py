@@ -1,10 +1,11 @@
 """Migrates a checkpoint's entry from each released format to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_det.compat.data import position
 from lightning_det.compat.user_state import Migration, rngs_as_values, user_state
+from lightning_det.ledger.tensors import without_wrappers
 from lightning_det.objects.saving import Saved
 
 Entry = dict[str, Any]
@@ -14,17 +15,15 @@ _REPLACED_BY_USER_STATE = ("attributes", "unsaved", "settings", "script_data")
 _VALIDATION_CHANGE = (
     "validations drew the same random numbers each time and now draw new ones, so their metrics are not compared"
 )
-
-
 _OLD_STREAM = "release 0.1.0 saved it, and drew a stream's random numbers in a way that could lose or repeat samples"
 
 
-def migrated(entry: Entry) -> Entry:
-    """In the latest format."""
+def migrated(entry: Entry, checkpoint: Mapping[str, Any]) -> Entry:
+    """In the latest format. `checkpoint` is what lies around the entry."""
     if entry["formats"].get("checkpoint") == 1:
         entry = from_format_1(entry)
     if entry["formats"].get("checkpoint") == 2:
-        entry = from_format_2(entry)
+        entry = from_format_2(entry, set(map(without_wrappers, checkpoint.get("state_dict", ()))))
     return entry
 
 
@@ -40,11 +39,11 @@ def from_format_1(entry: Entry) -> Entry:
     return _migrated(entry, 2, snapshot) | {"branches": [], "components": ["data", "generators"]}
 
 
-def from_format_2(entry: Entry) -> Entry:
+def from_format_2(entry: Entry, weights: set[str]) -> Entry:
     def snapshot(old: Snapshot) -> Snapshot:
         seeding = {"first_seed": entry["seed"], "beside": {}, "branch": 0, "streams_lack_new_seed": False}
         batch_end = {"batch_end": {"arguments": old["batch_end"]}} if old.get("batch_end") else {}
-        rest = _of_fit(old) if "keys" in old["data"] else _of_loop(old)
+        rest = _of_fit(old, weights) if "keys" in old["data"] else _of_loop(old)
         kept = {name: value for name, value in old.items() if name not in _REPLACED_BY_USER_STATE}
         return kept | rest | batch_end | {"seeding": seeding | old["seeding"]}
 
@@ -56,9 +55,10 @@ def from_format_2(entry: Entry) -> Entry:
     }
 
 
-def _of_fit(old: Snapshot) -> Snapshot:
+def _of_fit(old: Snapshot, weights: set[str]) -> Snapshot:
     data = old["data"]
-    migration = Migration(of_model=True)
+    buffers = {name for kind, name in old["tensors"] if kind == "buffer"}
+    migration = Migration(of_model=True, weights=weights | buffers)
     found_by_request = data["requests"].get("train", {}).get("attributes", {})
     before_request = [_at_model(saved) for saved in Migration().values(found_by_request)]
     data = data | {key: position(data[key]) for key in ("position", "validation") if key in data}

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,8 +19,12 @@ _ROOTS_OF_A_FIT = ("datamodule", "trainer", "loaders")
 
 
 class Migration:
-    def __init__(self, *, of_model: bool = False, loader: str = "loader") -> None:
-        """With `of_model`, a name may start at the model. `loader` is what the root "loader" is now called."""
+    def __init__(self, *, of_model: bool = False, loader: str = "loader", weights: Container[str] = ()) -> None:
+        """With `of_model`, a name may start at the model. `loader` is what the root "loader" is now called.
+
+        `weights` has the names of the model's tensors, since format 2 refers alike to those and to other objects.
+        """
+        self._weights = weights
         self._of_model = of_model
         self._loader = loader
 
@@ -79,8 +83,10 @@ class Migration:
         return packed
 
     def _reference(self, way: tuple[Any, ...], view: Any) -> Any:
-        if len(way) == 1:  # a weight or an object, by its name
-            return "reference", "named", (way[0], self.path(way[0], None)), view and tuple(view)
+        if len(way) == 1 and way[0] in self._weights:
+            return "reference", "tensor", way[0], view and tuple(view)
+        if len(way) == 1:
+            return "reference", "start", self.path(way[0], None), view and tuple(view)
         if way[0] == "now" and len(way) == 3 and type(way[2]) is not int:
             return "reference", "now", self.path(*way[1:])
         return "reference", "start", (*self.path(*way[:2]), *way[2:]), view and tuple(view)
@@ -89,19 +95,18 @@ class Migration:
         """Migrates the values that a sampler or a stream had at the start of a pass."""
         if places is None:
             return None
-        return {"changes": self.values(places), "is_complete": False, "has_partial": False, "is_whole": True}
+        return {"changes": self.values(places), "is_complete": False, "is_whole": True}
 
     def of_stream(self, old: dict[str, Any]) -> dict[str, Any]:
         """Migrates a stream's values.
 
-        Format 2 restored its `partial` values only at a second attempt. They get an owner with one unsaved value, which
-        has the same effect.
+        Its `partial` values lay beside one that could not be stored. So they get an owner with one unsaved value.
         """
         partial = [saved | Saved(owner=("partial",)) for saved in self.values(old["partial"])]
         lacking = [Saved(path=(*partial[0]["path"], ""), name="", digest=1, owner=("partial",))] if partial else []
         changes = self.values(old["attributes"]) + partial + lacking
         kept = {key: value for key, value in old.items() if key not in ("attributes", "partial")}
-        return kept | {"changes": changes, "is_complete": False, "has_partial": bool(partial)}
+        return kept | {"changes": changes, "is_complete": False}
 
 
 def _is_in_place(packed: Any) -> bool:

@@ -226,10 +226,6 @@ class Restorer:
         return unpack(packed, self._device, self._resolve)
 
     def _resolve(self, kind: str, where: Any, layout: Any = None) -> Any:
-        if kind == "named":  # a weight if there is one of that name, and else an object
-            name, path = where
-            kind = "tensor" if name in self._tensors else "start"
-            where = name if kind == "tensor" else path
         if kind == "now":
             value = self._restored[where]
         else:
