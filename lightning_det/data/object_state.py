@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from lightning_det.data.run_context import RunContext
 from lightning_det.objects.baseline import Baseline, Change, Place, Roots, left_out
@@ -29,12 +29,14 @@ class Values(TypedDict):
 
     changes: list[Saved]
     is_complete: bool  # every change is listed, so a restore may undo any other
-    has_partial: bool  # some object has both stored values and values that could not be stored
     is_whole: bool  # a pass that begins from these values lacks nothing
 
 
 class ValuesAndRngs(Values):
     generators: dict[str, Any]
+
+
+State = TypeVar("State", bound=ValuesAndRngs)
 
 
 class ObjectState:
@@ -137,14 +139,10 @@ class ObjectState:
                 if is_ignored(each["path"]):
                     each.pop("value", None)
         unstored = [change for change, each in zip(comparison.changes, saved, strict=True) if "value" not in each]
-        partial_owners = {each.get("owner") for each in saved if "value" not in each}
-        partial = [each["value"] for each in saved if "value" in each and each.get("owner") in partial_owners]
         return Values(
             changes=saved,
             is_complete=True,
-            has_partial=bool(partial),
-            # A flag next to an open file mostly says that the file is open, and the stream sets both again.
-            is_whole=all(map(_is_built_again, unstored)) and all(type(value) is bool for value in partial),
+            is_whole=all(map(_is_built_again, unstored)) and not held_back(saved),
         )
 
     def restore(self, values: Values, *, partial: bool = False) -> None:
@@ -165,8 +163,8 @@ class ObjectState:
     def state_dict(self) -> ValuesAndRngs:
         return {**self.values(), "generators": packed_states(self.rngs())}
 
-    def load_state_dict(self, state: ValuesAndRngs, *, partial: bool = False) -> None:
-        self.restore(state, partial=partial)
+    def load_state_dict(self, state: ValuesAndRngs) -> None:
+        self.restore(state)
         set_packed_states(self.rngs(), state["generators"])
 
     @contextmanager
@@ -194,6 +192,25 @@ class ObjectState:
         if at_save:
             self._undo_other_changes(at_save, is_changed_by_pass)
             self._assign([each for each in at_save["changes"] if not is_changed_by_pass(each["path"])], partial=True)
+
+
+def held_back(values: list[Saved]) -> list[Saved]:
+    """The stored values that a restore leaves out, as their object also holds a value that could not be stored.
+
+    Flags are not listed. One next to an open file mostly says that the file is open, and the program sets both again.
+    """
+    incomplete = {saved.get("owner") for saved in values if "value" not in saved}
+    stored = (saved for saved in values if "value" in saved and type(saved["value"]) is not bool)
+    return [saved for saved in stored if saved.get("owner") in incomplete]
+
+
+def with_held_back(state: State) -> State:
+    """A copy in which the `held_back` values have no owner, so that a restore gives them back too."""
+    released = state.copy()
+    released["changes"] = [saved.copy() for saved in state["changes"]]
+    for saved in held_back(released["changes"]):
+        saved.pop("owner", None)
+    return released
 
 
 def digests_in(values: Values) -> dict[Path, int]:

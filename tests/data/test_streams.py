@@ -70,6 +70,17 @@ class CountsAndOpens(IterableDataset):
         return map(PLAIN.__getitem__, order)
 
 
+class CountsAndOpensByAFlag(CountsAndOpens):
+    is_open = False
+
+    def __iter__(self):
+        if not self.is_open:
+            self.handle = threading.Lock()
+            self.is_open = True
+        self.handle.locked()
+        return super().__iter__()
+
+
 class OpensOnce(IterableDataset):
     opened = handle = None
 
@@ -159,6 +170,7 @@ STREAMS = {
     "a state that fails": loading(RefusesToTell),
     "a counter beside a handle": loading(CountsAndOpens),
     "a counter beside a handle, persistent": loading(CountsAndOpens, **PERSISTENT),
+    "a counter and a flag beside a handle": loading(CountsAndOpensByAFlag),
     "a name beside a handle": loading(OpensOnce),
     "persistent, with a length": loading(SeededByItsWorker, **PERSISTENT),
     "an iterator that goes on": loading(GoesOn),

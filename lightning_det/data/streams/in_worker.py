@@ -54,7 +54,6 @@ class WorkerStart:
     # What a resume gives the workers, by their number.
     states: dict[int, WorkerState] = field(default_factory=dict)
     own_states: dict[int, OwnState] = field(default_factory=dict)
-    partial: bool = False  # see `ObjectState.restore`
 
     def __call__(self, worker_id: int) -> None:
         outlast_stop_signals()
@@ -106,7 +105,7 @@ class _Worker:
         if start.reports:
             start.reports.cancel_join_thread()
         if state := start.states.get(self._number):
-            self._state.load_state_dict(state, partial=start.partial)
+            self._state.load_state_dict(state)
             set_packed_states(HOST_RNGS, state["globals"])
 
     def _begin_pass(self) -> None:

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.streams.reading import END, PassReader
 from lightning_det.data.streams.reporting import matched, mismatched
-from lightning_det.data.streams.stored import BetweenPasses, OwnState, PassRecord, StoredCursor
+from lightning_det.data.streams.stored import BetweenPasses, OwnState, StoredCursor
 from lightning_det.data.streams.stream import Stream
 from lightning_det.objects.paths import Path
 from lightning_det.objects.rngs import digest, get_state, set_state
@@ -34,51 +34,36 @@ class Outcome:
     matches: bool = False
 
 
-_Way = Callable[..., Outcome]
-
-
 def resume_inside_pass(stream: Stream, cursor: StoredCursor) -> tuple[Outcome, Confirmation]:
     attempts = _Attempts(stream, cursor)
-    *tentative, last = _plan(attempts, cursor)
-    for attempt in tentative:
-        with suppress(Exception):  # a state that does not fit can fail in any way
-            outcome = attempt()
-            if outcome.matches:
-                attempts.redo_outside_changes()
-                return outcome, matched(stream, outcome.compared)
-    outcome = last()  # an error here is the stream's own, and the user must see it
+    # Training goes on from the plain fast-forward even if its batches differ, and an error in it is the stream's own.
+    outcome = _first_that_matches(attempts, cursor) or attempts.fast_forward(cursor)
     attempts.redo_outside_changes()
     confirmation = matched(stream, outcome.compared) if outcome.matches else mismatched(stream, cursor)
     return outcome, confirmation
 
 
-def _plan(attempts: "_Attempts", cursor: StoredCursor) -> list[_Way]:
-    """The attempts in order. The last is a plain fast-forward: training goes on from it even if nothing matches."""
+def _first_that_matches(attempts: "_Attempts", cursor: StoredCursor) -> Outcome | None:
+    """Tries each way once, where it may do better than a plain fast-forward.
+
+    The fast-forward here also restores the values next to one that could not be stored. That is right for an epoch
+    counter next to an open file, and wrong for that file's number. Only the batches can tell which it is.
+    """
     record = cursor.record
     if record["earlier"]:  # an iterator that continues from pass to pass can be read only once
-        return [attempts.fast_forward]
-
-    # An object may hold a stored value next to one that could not be stored. Restoring the first alone is right for
-    # an epoch counter next to an open file, and wrong for that file's name. Only the batches can tell which it is.
-    has_partial = any(state["has_partial"] for state in (cursor.at_start, *cursor.workers_at_start()))
-    plan: list[_Way] = []
-    for way in _ways_in_order(attempts, record):
-        plan.append(way)
-        if has_partial:
-            plan.append(functools.partial(way, partial=True))
-
-    if plan[-1] != attempts.fast_forward:
-        plan.append(attempts.fast_forward)
-    return plan
-
-
-def _ways_in_order(attempts: "_Attempts", record: PassRecord) -> list[_Way]:
-    if not record["mark"]:
-        return [attempts.fast_forward]
-    if record["mark_is_confirmed"]:
-        return [attempts.load_own_state, attempts.fast_forward]
-    # Early in a pass, too few batches follow the state to trust it, and a fast-forward is short.
-    return [attempts.fast_forward, attempts.load_own_state]
+        return None
+    fast_forward = functools.partial(attempts.fast_forward, cursor.with_held_back_values())
+    ways: list[Callable[[], Outcome]] = [attempts.load_own_state] if record["mark"] else []
+    if record["mark"] and not record["mark_is_confirmed"]:
+        ways.insert(0, fast_forward)  # early in a pass, too few batches follow the state to trust it
+    elif cursor.has_held_back_values():
+        ways.append(fast_forward)
+    for way in ways:
+        with suppress(Exception):  # a state that does not fit can fail in any way
+            outcome = way()
+            if outcome.matches:
+                return outcome
+    return None
 
 
 def resume_between_passes(
@@ -146,10 +131,10 @@ class _Attempts:
         self._digests_at_start: dict[Path, int] = {}
         self._rng_digests_at_start: dict[str, int] = {}
 
-    def load_own_state(self, *, partial: bool = False) -> Outcome:
+    def load_own_state(self) -> Outcome:
         assert self._record["mark"]
         offset, own_state = self._record["mark"]
-        reader = self._start_pass(own_state, partial=partial)
+        reader = self._start_pass(self._cursor, own_state)
         reader.start_from(offset, own_state, self._record)
         outcome = Outcome(reader, matches=True)
         for _ in self._with_progress(self._record["pulled"] - offset):
@@ -160,10 +145,10 @@ class _Attempts:
             outcome.matches = reader.pull() is END
         return outcome
 
-    def fast_forward(self, *, partial: bool = False) -> Outcome:
-        """Goes on to the position even after a batch has differed."""
+    def fast_forward(self, start: StoredCursor) -> Outcome:
+        """Begins with the values in `start`, and goes on to the position even after a batch has differed."""
         offset = self._cursor.offset
-        reader = self._start_pass({}, partial=partial)
+        reader = self._start_pass(start, {})
         outcome = Outcome(reader, matches=True)
         has_same_workers = self._record["worker_counts"] == self._stream.worker_counts()
         for _ in self._with_progress(self._record["pulled"] - reader.first):
@@ -180,7 +165,7 @@ class _Attempts:
     def first_batch_matches(self) -> bool:
         """Reads only the pass's first batch, and leaves the stream as it was."""
         try:
-            reader = self._start_pass({}, partial=False)
+            reader = self._start_pass(self._cursor, {})
             return reader.pull() is not END and reader.first_digest == self._record["digests"][reader.first]
         except Exception:  # stored values that do not fit can fail in any way
             return False
@@ -195,16 +180,16 @@ class _Attempts:
             if name in self._record["drawn"] and self._rng_digests_at_start[name] == digest(rng):
                 set_state(rng, self._rngs_before_resume[name])
 
-    def _start_pass(self, own_state: OwnState, *, partial: bool) -> PassReader:
+    def _start_pass(self, start: StoredCursor, own_state: OwnState) -> PassReader:
         stream = self._stream
-        record = self._record
+        record = start.record
         if self._reader:
             self._undo()
         earlier = record["earlier"]
-        stream.state.load_state_dict(earlier[0]["drift"] if earlier else self._cursor.at_start, partial=partial)
+        stream.state.load_state_dict(earlier[0]["drift"] if earlier else start.at_start)
         stored_workers = earlier[0]["workers"] if earlier else record["workers"]
         for workers, state in zip(stream.workers, stored_workers, strict=False):
-            workers.restore(state, own_state.get("workers"), partial=partial)
+            workers.restore(state, own_state.get("workers"))
         self._digests_at_start = stream.state.digests()
         self._rng_digests_at_start = {name: digest(rng) for name, rng in self._rngs.items()}
         for each in earlier:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, TypedDict
 
-from lightning_det.data.object_state import Values, ValuesAndRngs
+from lightning_det.data.object_state import Values, ValuesAndRngs, held_back, with_held_back
 from lightning_det.objects.paths import Path
 
 
@@ -75,6 +75,17 @@ class StoredCursor(NamedTuple):
     def workers_at_start(self) -> list[WorkerState]:
         """The persistent workers' copies of the dataset at the pass's start."""
         return [state for each in self.record["workers"] if each for state in each["carried"].values()]
+
+    def has_held_back_values(self) -> bool:
+        return any(held_back(state["changes"]) for state in (self.at_start, *self.workers_at_start()))
+
+    def with_held_back_values(self) -> "StoredCursor":
+        """A copy whose pass begins with those values too, in the main process and in the workers."""
+        record = self.record.copy()
+        record["workers"] = [each and each.copy() for each in record["workers"]]
+        for each in filter(None, record["workers"]):
+            each["carried"] = {worker: with_held_back(state) for worker, state in each["carried"].items()}
+        return self._replace(at_start=with_held_back(self.at_start), record=record)
 
 
 class BetweenPasses(TypedDict):

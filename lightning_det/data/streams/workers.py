@@ -166,9 +166,7 @@ class Workers:
             return None
         return self._stored({report.worker: report.state for report in reports})
 
-    def restore(
-        self, stored: PersistentWorkers | None, own_states: dict[int, OwnState] | None = None, *, partial: bool = False
-    ) -> None:
+    def restore(self, stored: PersistentWorkers | None, own_states: dict[int, OwnState] | None = None) -> None:
         """Stops the workers. Those that are started next begin from these states."""
         self.stop()
         if self.persist:
@@ -177,7 +175,6 @@ class Workers:
         self._as_first_started = stored["as_first_started"] if stored else None
         self._start.states = dict(stored["carried"]) if stored else {}
         self._start.own_states = dict(own_states or {})
-        self._start.partial = partial
 
     def stop(self) -> None:
         if self._are_running:
