@@ -76,12 +76,20 @@ class Node:
         by_id = {id(item): item for item in children.values()}
         found = {}
         for key, child in self.children.items():
-            # A new list or dict often gets the address of a freed one, so an empty one is believed only in its place.
-            was_empty = child.reference is None and child.summary == 0
-            candidate = children.get(key) if was_empty else by_id.get(child.identity)
-            if child.form != "scalar" and child.stands_for(candidate):
+            candidate = by_id.get(child.identity)
+            if child.form == "scalar" or not child.stands_for(candidate):
+                continue
+            if children.get(key) is candidate or self._may_have_moved(child, candidate):
                 found[key] = candidate
         return found
+
+    def _may_have_moved(self, child: "Node", value: Any) -> bool:
+        """A new list or dict often gets the address of a freed one, so one in another place must show more than that."""
+        if child.reference or child.form not in ("sequence", "dict"):
+            return True
+        if child.summary and (self.form == "sequence" or child.is_sampled):  # a shuffle moves every item
+            return True
+        return not {each.identity for each in child.children.values()}.isdisjoint(map(id, items_of(value).values()))
 
     def order_in(self, sequence: Any) -> np.ndarray | None:
         """The former positions of the sequence's items or rows, or None unless all of them were this node's."""
@@ -97,7 +105,8 @@ class Node:
         return order if all(self.children[order[number]].stands_for(sequence[number]) for number in described) else None
 
     def empty(self) -> None:
-        self.summary = self.keys = None
+        self.summary = None
+        self.keys = None
         self.children = {}
 
     @property
