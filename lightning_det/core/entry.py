@@ -107,7 +107,7 @@ def entry_in(checkpoint: Mapping[str, Any], path: Any) -> Entry | None:
     if not any(stored["ranks"]):
         raise _damaged("the state of any rank", path)
     try:
-        entry = cast(Entry, migrated(stored, checkpoint))
+        entry = cast(Entry, stored if stored["formats"] == FORMATS else migrated(stored, checkpoint))
     except KeyError as error:
         raise _damaged(error.args[0], path) from None
     for own in filter(None, entry["ranks"]):

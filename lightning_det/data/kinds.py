@@ -7,9 +7,8 @@ from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 
 from lightning_det.data.entropy import entropy_in
 from lightning_det.data.indexed import IndexedLoader
-from lightning_det.data.loader import ResumableLoader, Surroundings
+from lightning_det.data.loader import ResumableLoader, Surroundings, iterated_by
 from lightning_det.data.streams.loader import StreamLoader
-from lightning_det.data.streams.workers import iterated_by
 from lightning_det.objects.search import find
 
 

@@ -16,6 +16,16 @@ TRAIN = "train"
 VAL = "val"
 
 
+def iterated_by(loader: Any) -> set[str]:
+    """The packages whose code makes a DataLoader's iterator."""
+    if not isinstance(loader, DataLoader):
+        return {""}
+    owners = (
+        next(kind for kind in type(loader).__mro__ if name in vars(kind)) for name in ("__iter__", "_get_iterator")
+    )
+    return {owner.__module__.partition(".")[0] for owner in owners}
+
+
 class Cursor(NamedTuple):
     """A place in a loader. A loader makes several passes in an epoch when it is cycled beside a longer one."""
 

@@ -110,6 +110,8 @@ def describe_backend(nodes: int | None, ranks_on_node: int | None, *, has_fixed_
 
 
 def _has_same_arithmetic(recorded: dict[str, Any], current: dict[str, Any]) -> bool:
+    if recorded.get(ARITHMETIC) == current.get(ARITHMETIC):
+        return True
     uses_cuda_kernels = "CUDA" in recorded and recorded.get("kernels", True)
     alike = versions_alike(uses_cuda_kernels=uses_cuda_kernels, ranks=recorded.get("world size", 1))
     return recorded.get(ARITHMETIC) in alike and current.get(ARITHMETIC) in alike

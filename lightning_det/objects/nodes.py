@@ -84,7 +84,7 @@ class Node:
         return found
 
     def _may_have_moved(self, child: "Node", value: Any) -> bool:
-        """A new list or dict often gets the address of a freed one, so one in another place must show more than that."""
+        """A new list or dict often gets the address of a freed one, so the address alone does not show a move."""
         if child.reference or child.form not in ("sequence", "dict"):
             return True
         if child.summary and (self.form == "sequence" or child.is_sampled):  # a shuffle moves every item

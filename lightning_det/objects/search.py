@@ -47,7 +47,7 @@ _LEAVES = (
 )
 
 
-class Path(NamedTuple):
+class Route(NamedTuple):
     """The steps from a root to an object. Following them again also finds an object that has replaced it."""
 
     root: Any
@@ -57,7 +57,7 @@ class Path(NamedTuple):
         return functools.reduce(lambda value, step: step[0](value, step[1]), self.steps, self.root)
 
 
-def walk(roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> Iterator[tuple[str, Any, Path]]:
+def walk(roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> Iterator[tuple[str, Any, Route]]:
     """Yields each reachable object once, under the shortest name that a user would write for it."""
     return _Walk({id(value): value for value in skipped}).run(roots)
 
@@ -76,7 +76,7 @@ class RngSearch:
     def __init__(self) -> None:
         self._without_rngs: set[tuple[int, type]] = set()
 
-    def paths(self, roots: Mapping[str, Any]) -> dict[str, Path]:
+    def paths(self, roots: Mapping[str, Any]) -> dict[str, Route]:
         found = {}
         long_containers = {}
         for name, value, path in _Walk({}, skips_items_of=self._had_no_rngs).run(roots):
@@ -144,15 +144,15 @@ class _Walk:
         self._holds_rng: dict[type, bool] = {}
         self._left = _LONGEST_SEARCHED // 8 if is_trial else _MOST_OBJECTS
 
-    def run(self, roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Path]]:
-        waiting = deque((name, root, Path(root)) for name, root in roots.items() if self._admits(root, is_item=False))
+    def run(self, roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Route]]:
+        waiting = deque((name, root, Route(root)) for name, root in roots.items() if self._admits(root, is_item=False))
         while waiting:
             name, value, path = waiting.popleft()
             yield name.removeprefix("."), value, path
             if len(path.steps) < _DEEPEST and not issubclass(type(value), RNG_TYPES):
                 with suppress(Exception):  # another thread has changed the object, or it cannot be read
                     for label, step, child in self._admitted_from(value):
-                        waiting.append((name + label, child, Path(path.root, (*path.steps, step))))
+                        waiting.append((name + label, child, Route(path.root, (*path.steps, step))))
 
     def _has_room(self, kind: type) -> bool:
         return self._left > 0 and (self._counts[kind] < _room_for(kind) or self._first_holds_rng(kind))

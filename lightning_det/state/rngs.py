@@ -13,10 +13,10 @@ from lightning_det.objects.keys import derive
 from lightning_det.objects.plain import packed_states, unpack
 from lightning_det.objects.rng_keys import RngKeys
 from lightning_det.objects.rngs import Rngs
-from lightning_det.objects.search import Path, RngSearch, is_private_rng
+from lightning_det.objects.search import RngSearch, Route, is_private_rng
 
 
-def _resolved(paths: dict[str, Path]) -> Rngs:
+def _resolved(paths: dict[str, Route]) -> Rngs:
     found = {}
     for name, path in paths.items():
         with suppress(AttributeError, LookupError, TypeError):  # its holder has been replaced
@@ -47,14 +47,14 @@ class ModelRngs:
         self._device = device
         self._warn = warn
         self._search = RngSearch()
-        self._watched: dict[str, Path] = {}
+        self._watched: dict[str, Route] = {}
         self._validation_keys = RngKeys()
 
     @property
     def globals(self) -> Rngs:
         return rngs.global_rngs(self._device)
 
-    def _paths(self) -> dict[str, Path]:
+    def _paths(self) -> dict[str, Route]:
         found = self._search.paths(self._roots())
         taken = self.globals
         return {f"self.{name}" if name in taken else name: path for name, path in found.items()}

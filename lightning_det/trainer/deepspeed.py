@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from lightning_det.ledger.partitions import inner_optimizer
 from lightning_det.objects.in_place import refilled
 from lightning_det.objects.plain import pack, unpack
-from lightning_det.trainer.namespaces import is_a
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -24,7 +23,6 @@ class DeepSpeedState:
 
     def __init__(self, trainer: "Trainer") -> None:
         self._strategy: Any = trainer.strategy
-        self._is_used = is_a(trainer.strategy, "strategies.DeepSpeedStrategy")
 
     def watch_gradients(self, take: Callable[[Any], None], closing: ExitStack) -> None:
         """A partition has its gradient only while it is stepped."""
@@ -33,7 +31,7 @@ class DeepSpeedState:
 
     def _has_open_window(self) -> bool:
         engine = self._strategy.model
-        return self._is_used and hasattr(engine, "micro_steps") and engine.micro_steps % self._window_size() > 0
+        return hasattr(engine, "micro_steps") and engine.micro_steps % self._window_size() > 0
 
     def _window_size(self) -> int:
         return self._strategy.model.gradient_accumulation_steps()
@@ -59,13 +57,13 @@ class DeepSpeedState:
         return None
 
     def state_dict(self) -> dict[str, Any] | None:
-        if not (self._is_used and hasattr(self._strategy.model, "micro_steps")):
+        if not hasattr(self._strategy.model, "micro_steps"):
             return None
         window = self._window() if self._has_open_window() else None
         return {"micro_steps": self._strategy.model.micro_steps, "window": pack(window or {})}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if state and self._is_used:
+        if state:
             engine = self._strategy.model
             engine.micro_steps = state["micro_steps"]
             for name, value in unpack(state["window"], self._strategy.root_device).items():

@@ -70,7 +70,8 @@ class Fit:
         add("pruning", Pruning(self.run.tensors, partial(callbacks.repeat_lottery_reset, trainer)), before="tracked")
         add("logged", self.logged, before="dtensor")
         add("validation_logging", self.validation_logging, before="dtensor")
-        add("deepspeed", self.host.deepspeed, before="dtensor")
+        if self.host.deepspeed:
+            add("deepspeed", self.host.deepspeed, before="dtensor")
         add("generators_before_batch", self.transfer, before="data")
         add("batch_end", self.batch_end, before="data")
         add("data", self.loading)
@@ -118,7 +119,8 @@ class Fit:
         self._until_training.close()
         if not self.trainer.lightning_module.automatic_optimization:
             run.gradients.watch_optimizers()
-        self.host.deepspeed.watch_gradients(run.steps.take_gradients, run.closing)
+        if self.host.deepspeed:
+            self.host.deepspeed.watch_gradients(run.steps.take_gradients, run.closing)
         self.transfer.prepare()
         if validates_by_time(self.trainer):
             cause = "val_check_interval is a time, so validations fall on other steps"
@@ -135,7 +137,7 @@ class Fit:
         assert self.run.resume
         undo_optimizer_casts(self.trainer.optimizers, self._stored_optimizers)
         self._stored_optimizers = []
-        if self.run.resume.has_new_seed:  # it is kept from the rngs of streams, and so has to know them all
+        if self.run.resume.has_new_seed:  # the new seed must spare the rngs of streams, those of validation too
             self.loading.attach_validation()
         self.run.restore(self.loading.confirm)
 

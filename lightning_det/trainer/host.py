@@ -38,7 +38,7 @@ class TrainerHost(Host):
     def __init__(self, trainer: "Trainer", position: FitPosition) -> None:
         super().__init__(trainer.lightning_module, trainer.strategy.root_device, ranks_of(trainer), position)
         self.is_sharded = is_a(trainer.strategy, *_SHARDING)
-        self.deepspeed = DeepSpeedState(trainer)
+        self.deepspeed = DeepSpeedState(trainer) if is_a(trainer.strategy, "strategies.DeepSpeedStrategy") else None
         # Where Lightning asks the ranks about SIGTERM in every step, our question takes that collective's place.
         self.asks_for_stops_in_every_step = broadcasts_sigterm(trainer)
         self._trainer = trainer
@@ -58,7 +58,7 @@ class TrainerHost(Host):
         return ddp.fix_order_of_sums(self._trainer, model)
 
     def other_models(self) -> dict[str, int]:
-        """Those that callbacks hold. Lightning saves rank 0's callbacks alone, so the other ranks have none."""
+        """The models that callbacks hold. Lightning saves rank 0's callbacks alone, so other ranks have none."""
         if not self._trainer.is_global_zero:
             return {}
         trained = set(map(id, self.model.parameters()))
@@ -106,7 +106,7 @@ class TrainerHost(Host):
         return weights_in(checkpoint) if self._trainer.is_global_zero and not self.is_sharded else {}
 
     def flaw(self) -> str | None:
-        return self.deepspeed.flaw
+        return self.deepspeed.flaw if self.deepspeed else None
 
     def has_failed(self) -> bool:
         return self._trainer.interrupted

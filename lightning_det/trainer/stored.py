@@ -22,7 +22,7 @@ def users_parts(checkpoint: dict[str, Any]) -> list[Any]:
 
 
 def weights_in(path: Any) -> dict[str, Any]:
-    """As the file has them, before any hook. Empty where they cannot be read safely."""
+    """The weights in the file, before any hook has changed them. Empty where they cannot be read safely."""
     try:
         with fsspec.open(str(path), "rb", expand=False) as file:
             stored = torch.load(file, map_location="cpu", weights_only=True)

@@ -17,7 +17,7 @@ _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batc
 
 
 class BatchTransfer:
-    """The generators as they were before those hooks."""
+    """Saves the rngs as they were before a batch's transfer hooks."""
 
     def __init__(self, trainer: "Trainer", run: Run, todo: Todo) -> None:
         self._trainer = trainer

@@ -112,7 +112,6 @@ NOT_NEEDED_BY_ONE_RANKS_TRAINING = {
     "validation_generators": "the draws of later validations",
     "compiled_shapes": "a compiled model",
     "seeding": "the keys of later fits",
-    "deepspeed": "DeepSpeed's engine",
     "dtensor": "several GPUs",
     "order": "layers in another order",
     "optimizer_keys": "a sharded checkpoint",

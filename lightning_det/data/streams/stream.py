@@ -10,10 +10,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from lightning_det.data.loader import TRAIN, Surroundings
+from lightning_det.data.loader import TRAIN, Surroundings, iterated_by
 from lightning_det.data.object_state import ObjectState
 from lightning_det.data.streams.own_state import has_state
-from lightning_det.data.streams.workers import Workers, iterated_by
+from lightning_det.data.streams.workers import Workers
 from lightning_det.data.streams.wrapped import parts_within
 from lightning_det.objects.contents import is_opaque_iterator
 from lightning_det.objects.members import attributes_of

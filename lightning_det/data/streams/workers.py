@@ -21,16 +21,6 @@ from lightning_det.data.worker_signals import worker_context
 _SECONDS_BETWEEN_CHECKS = 0.5
 
 
-def iterated_by(loader: Any) -> set[str]:
-    """The packages whose code makes a DataLoader's iterator."""
-    if not isinstance(loader, DataLoader):
-        return {""}
-    owners = (
-        next(kind for kind in type(loader).__mro__ if name in vars(kind)) for name in ("__iter__", "_get_iterator")
-    )
-    return {owner.__module__.partition(".")[0] for owner in owners}
-
-
 class Workers:
     """Persistent workers keep their generators and their copy of the dataset between passes, and so report both."""
 

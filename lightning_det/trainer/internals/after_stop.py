@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 _BATCH = {Phase.BATCH_START, Phase.STEP, Phase.BATCH_END}
-# By the phase of a stop: those that lead to the end of the next step. From any other, a validation comes first.
+# The phases between a stop and the end of the next step. After a stop in any other phase, a validation comes first.
 _PHASES_AHEAD = {Phase.BETWEEN_BATCHES: _BATCH, Phase.BETWEEN_EPOCHS: {Phase.EPOCH_START, *_BATCH}}
 
 
@@ -31,14 +31,11 @@ class StepsAfterStop:
         self._position = position
         self._hooks = hooks
         self._steps = run.options.steps_after_stop
-        self._last_step_is_saved = False
+        self._batches_at_save: int | None = None  # of the latest full checkpoint
         self._stopping_hooks_did_harm = False
         self._rngs_at_stop: RngState | None = None
         self._phases_with_users_saves: set[Phase] = set()
         self._batches_at_stop = 0
-
-    def begin_batch(self) -> None:
-        self._last_step_is_saved = False
 
     @contextmanager
     def saving(self, *, weights_only: bool) -> Iterator[None]:
@@ -47,7 +44,8 @@ class StepsAfterStop:
         if not self._follows_schedule(self._hooks.running(Phase.BATCH_END.value)):
             self._phases_with_users_saves.add(self._position.phase)
         yield
-        self._last_step_is_saved |= not weights_only
+        if not weights_only:
+            self._batches_at_save = self._position.batches
 
     def _follows_schedule(self, saver: object) -> bool:
         stock = in_namespace_of(self._trainer, "callbacks.ModelCheckpoint")
@@ -55,7 +53,7 @@ class StepsAfterStop:
 
     @contextmanager
     def around_stopping_hooks(self) -> Iterator[None]:
-        """A resume does not run them, so what they draw is undone, and what else they change rules the steps out."""
+        """A resume does not run the hooks of a stop. So their draws are undone, and any other change bars the steps."""
         before = self._state()
         self._rngs_at_stop = self._run.rngs.state_dict()
         try:
@@ -89,8 +87,9 @@ class StepsAfterStop:
         return time.monotonic() - saver._last_time_checked >= saver._train_time_interval.total_seconds()
 
     def are_needed(self) -> bool:
-        """Returns only when the checkpoint is safe."""
-        wanted = self._last_step_is_saved and not self._stopping_hooks_did_harm and self.are_possible
+        """Whether to take the steps. It waits until the stop's checkpoint is written."""
+        is_last_step_saved = self._batches_at_save == self._position.batches
+        wanted = is_last_step_saved and not self._stopping_hooks_did_harm and self.are_possible
         return wanted and saves_have_succeeded(self._trainer)
 
     def begin(self) -> None:
@@ -98,7 +97,7 @@ class StepsAfterStop:
 
     @property
     def are_done(self) -> bool:
-        """On this rank, once they have begun."""
+        """Whether this rank has taken all its steps after the stop, or can take no more."""
         return self._position.batches - self._batches_at_stop >= self._steps or not self.are_possible
 
     def store(self) -> None:

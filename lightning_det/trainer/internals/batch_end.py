@@ -84,7 +84,7 @@ class BatchEnd:
         return None
 
     def _digests_of(self, batch: Any) -> dict[int, int]:
-        """Of each field, under the digest of its name."""
+        """Each field's digest, under the digest of its name."""
         found = leaves(batch, "batch")
         names, values = self._ignored.removed_from("batch", (tuple(found.names), found.values))
         return dict(zip(keys_of(names), Hasher().submit(values).result(), strict=True))
@@ -121,7 +121,7 @@ class BatchEnd:
             self._ledger.mark_unverifiable(_OTHER_BATCH)
 
     def _next_batch(self, fetcher: Any) -> Any:
-        """On its device, as Lightning's loop prepares it. None where the data has ended."""
+        """The batch on its device, as Lightning's loop prepares it. None where the data has ended."""
         trainer = self._trainer
         if not (fetched := next(fetcher, None)):
             return None
@@ -135,7 +135,7 @@ class BatchEnd:
 
 
 def _holds_only_numbers(outputs: Any) -> bool:
-    """Anything larger may be samples, or be made from them."""
+    """Only such outputs are stored. Larger ones may be samples, or be made from them."""
     if type(outputs) is dict:
         return all(isinstance(key, str) and _holds_only_numbers(value) for key, value in outputs.items())
     if type(outputs) is torch.Tensor:

@@ -20,12 +20,12 @@ _SECONDS_FOR_OTHER_RANKS = 5
 
 
 def is_spawned(trainer: "Trainer") -> bool:
-    """Lightning then handles exceptions in the parent process alone."""
+    """Under a spawning launcher, Lightning handles exceptions in the parent process alone."""
     return is_a(trainer.strategy.launcher, "strategies.launchers._MultiProcessingLauncher")
 
 
 def announce_early(trainer: "Trainer", ending: BaseException, until_teardown: ExitStack) -> BaseException:
-    """Does now what Lightning does once `ending` has left the loops, and not again then. A hook may choose the exit."""
+    """Runs the `on_exception` hooks now, and mutes them for later. Returns `ending`, or the exit that a hook raised."""
     if is_spawned(trainer):
         return ending
     status = trainer.state.status
@@ -55,7 +55,7 @@ def _loggers_kept_open(trainer: "Trainer") -> Iterator[None]:
 
 
 def saves_have_succeeded(trainer: "Trainer") -> bool:
-    """Waits for those that `AsyncCheckpointIO` still has. Lightning reports a failure at its teardown."""
+    """Waits for the saves that `AsyncCheckpointIO` still has. Lightning reports a failure at its teardown."""
     plugin: Any = trainer.strategy.checkpoint_io
     while is_a(plugin, "plugins.io.wrapper._WrappingCheckpointIO"):
         if is_a(plugin, "plugins.io.AsyncCheckpointIO") and plugin._executor:

@@ -40,11 +40,11 @@ class Hooks:
         return dict(sorted(named.items(), key=lambda item: is_a(item[1], *last)))
 
     def listeners(self, hook: str) -> dict[str, Any]:
-        """Those that do something in this hook, by name, in the order of their calls."""
+        """The listeners that override this hook, by name, in the order of their calls."""
         return {name: listener for name, listener in self._in_order(hook).items() if is_overridden(listener, hook)}
 
     def names(self, hook: str, names: list[str] | None) -> list[str]:
-        """None stands for everyone."""
+        """The given names, or those of all listeners for None."""
         return list(self.listeners(hook)) if names is None else names
 
     def _running_hook(self) -> str | None:
@@ -63,7 +63,7 @@ class Hooks:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Around the making of a checkpoint, whose own hooks hide the one that asked for it."""
+        """Remembers who asked for a checkpoint, since the hooks that make it replace Lightning's current hook."""
         hook = self._running_hook()
         self._savers = {hook: self.running(hook)} if hook else {}
         try:
@@ -81,7 +81,7 @@ class Hooks:
         return None if saver is None else list(self.after(hook, saver))
 
     def after(self, hook: str, listener: Any) -> dict[str, Any]:
-        """Those whose turn in this round is still to come."""
+        """The listeners that Lightning calls after this one."""
         everyone = list(self._in_order(hook).items())
         turn = next((number for number, (_, other) in enumerate(everyone) if other is listener), len(everyone))
         return {name: other for name, other in everyone[turn + 1 :] if is_overridden(other, hook)}
@@ -96,11 +96,11 @@ class Hooks:
             yield
 
     def only(self, hook: str, names: Collection[str] | None) -> Any:
-        """Mutes all but these. None stands for everyone."""
+        """Mutes all listeners but the named ones. None mutes nobody."""
         return self.muted(hook, () if names is None else self.listeners(hook).keys() - set(names))
 
     def call(self, hook: str, names: Collection[str] | None, *arguments: Any) -> None:
-        """A round of its own, which may lie within another."""
+        """Calls the hook on the named listeners, also from within another hook."""
         with self.only(hook, names):
             self._call_callbacks(self._trainer, hook, *arguments)
             self._call_module(self._trainer, hook, *arguments)

@@ -103,7 +103,7 @@ class Loading:
 
     @contextmanager
     def idle(self) -> Iterator[None]:
-        """Lightning starts the first epoch's workers before it knows the epoch. Meanwhile, that only takes lengths."""
+        """Lightning starts the first epoch's workers before it knows the epoch. In this block, no loader starts."""
         with self._iterating(_IDLE), preserved(global_rngs(self._seeding.seeds.device).values()):
             yield
 
@@ -197,7 +197,7 @@ class Loading:
             self._loops[stage]._combined_loader = None
 
     def repeat_sanity_request(self) -> None:
-        """Whichever hook came first may have split the data for both."""
+        """If the sanity check called `val_dataloader()` first, a resume must too: that hook may split the data."""
         if self._requests.is_next(VAL):
             self.repeat_validation_request()
 
@@ -207,7 +207,7 @@ class Loading:
             trainer.validating = True
             self._loops[VAL].setup_data()
             trainer.training = True
-        self.may_request_validation = False  # the whole run had not asked by now either
+        self.may_request_validation = False  # an uninterrupted run would not have asked for the loaders by now
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.may_request_validation = True
@@ -225,7 +225,7 @@ class Loading:
     def _restore_length(self, state: dict[str, Any]) -> None:
         """A loader that reports only the rest of its pass as its length would make Lightning end the epoch early."""
         fit_loop = self._loops[TRAIN]
-        (length, validation_interval) = state["length"]
+        length, validation_interval = state["length"]
         if self.groups[TRAIN].has_only_the_rest(state["position"]) and fit_loop.max_batches < length < float("inf"):
             fit_loop.max_batches = length
             fit_loop._combined_loader.limits = length

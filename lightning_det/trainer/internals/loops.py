@@ -198,7 +198,6 @@ class EpochLoop(FitMixin):
         fit.run.before_batch()
         if not fit.todo:
             fit.preemption.before_batch()
-        fit.preemption.steps.begin_batch()
         fit.loading.begin_batch()
         fit.transfer.begin_batch()
         fit.position.begin_batch()

@@ -21,7 +21,8 @@ class ValidationStart:
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def keep(self) -> None:
-        self._state, model = self._recorder.state(), self._trainer.strategy.model
+        self._state = self._recorder.state()
+        model = self._trainer.strategy.model
         if (
             isinstance(model, DistributedDataParallel)
             and model.will_sync_module_buffers()
@@ -38,7 +39,7 @@ class ValidationStart:
         return self._state is not None
 
     def can_be_saved(self) -> bool:
-        """Not once a hook has changed the weights for the validation, as those that average them do."""
+        """False once a hook has changed the weights for the validation, as one that swaps in an average does."""
         with self.own_buffers():
             return self._state is not None and self._state.digests() == self._recorder.state().digests()
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.objects.baseline import Change
+from lightning_det.objects.owners import is_defined_in
 from lightning_det.trainer.internals.names import MODULE_BOOKKEEPING
 from lightning_det.trainer.listeners import datamodule_of, named_callbacks
 from lightning_det.trainer.namespaces import is_lightnings
@@ -10,7 +11,7 @@ from lightning_det.trainer.namespaces import is_lightnings
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-# The position has the request to stop.
+# `should_stop` is saved with the position.
 _LIGHTNINGS_OWN = (*MODULE_BOOKKEEPING, "should_stop", "log", "log_dict")
 
 
@@ -23,7 +24,7 @@ def roots_of(trainer: "Trainer") -> dict[str, Any]:
         **_numbered("val_dataloader", _loaders_of(trainer.fit_loop.epoch_loop.val_loop)),
         **_numbered("optimizer", trainer.optimizers),
         **_numbered("scheduler", _schedulers(trainer)),
-        **{name.replace("[", "_").removesuffix("]"): item for name, item in callbacks if _is_users(item)},
+        **{name.replace("[", "_").removesuffix("]"): item for name, item in callbacks if not _is_built_in(item)},
     }
     return {name: value for name, value in found.items() if value is not None}
 
@@ -37,7 +38,7 @@ def _schedulers(trainer: "Trainer") -> list[Any]:
 
 
 def torchs_schedulers(trainer: "Trainer") -> list[Any]:
-    """Their `state_dict` has all their attributes."""
+    """The schedulers that Lightning saves whole, since torch's `state_dict` has all their attributes."""
     return list(filter(_has_torchs_state_dict, _schedulers(trainer)))
 
 
@@ -53,12 +54,12 @@ def _loaders_of(loop: Any) -> list[Any]:
     return loop._combined_loader.flattened if loop._combined_loader is not None else []
 
 
-def _is_users(callback: object) -> bool:
-    return not is_lightnings(type(callback)) and type(callback).__module__.partition(".")[0] != "lightning_det"
+def _is_built_in(callback: object) -> bool:
+    return is_lightnings(type(callback)) or is_defined_in(("lightning_det",), type(callback))
 
 
 def is_lightnings_change(change: Change) -> bool:
-    """A hook is None while it is muted."""
+    """Whether it is in Lightning's own attributes, or in a hook that `Hooks.muted` has set to None."""
     key = change.place.key
     if not (change.place.holder and change.place.holder.form == "object"):
         return False

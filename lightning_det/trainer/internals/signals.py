@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class _Answers(NamedTuple):
-    """Each is that of any rank that has one."""
+    """What the ranks have said at a boundary. Each field is 0 unless some rank gave another number."""
 
     sigterm: int
     ctrl_c: int
@@ -91,7 +91,7 @@ class Preemption:
                 raise
             raise self._abandon_steps(error) from None
         finally:
-            if not self._ending:  # or Lightning is about to ignore it, and its teardown restores the handler
+            if not self._ending:  # in a stop, Lightning ignores Ctrl-C next, and its teardown restores the handler
                 self._stops.release()
 
     @contextmanager
@@ -122,7 +122,7 @@ class Preemption:
         self._act(has_batches=True, has_loaders=True)
 
     def after_validation_loader(self) -> None:
-        """Ranks may have unequal shares. One that is through goes on answering the others."""
+        """Ranks may have unequal numbers of batches. A rank that has finished goes on answering the others."""
         while self._act(has_loaders=True).has_batches:
             pass
 
@@ -197,7 +197,7 @@ class Preemption:
             self._finish_steps()
             return
         self._stops.wait_out_echo()
-        if self._ending:  # hooks must find all as in a run that goes on
+        if self._ending:  # the steps' hooks must not see that the run is stopping
             self._until_teardown.callback(setattr, self._connector, "received_sigterm", self._trainer.received_sigterm)
             self._connector.received_sigterm = False
             self._stops.has_stopped_all_ranks = False
@@ -215,7 +215,7 @@ class Preemption:
         self._requeue_signal = 0
 
     def _abandon_steps(self, error: BaseException) -> BaseException:
-        """The checkpoint is safe, so the stop ends as it would have without them. Returns what to raise."""
+        """After an error in the extra steps, the stop ends as it would have without them. Returns what to raise."""
         self._is_in_steps_after_stop = False
         if isinstance(error, DivergenceError):
             return error
