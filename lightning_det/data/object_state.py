@@ -74,9 +74,9 @@ class ObjectState:
             if base and not any(issubclass(kind, Iterator) for kind in first_kinds(holder, _MOST_ITERATORS)):
                 continue
             items = dict(enumerate(first_items(holder, _MOST_ITERATORS))) if base else attributes_of(holder).copy()
-            held |= {
-                (name, key): item for key, item in items.items() if key != "_iterator" and is_opaque_iterator(item)
-            }
+            if not is_opaque_iterator(holder):  # a loader keeps its persistent workers there
+                items.pop("_iterator", None)
+            held |= {(name, key): item for key, item in items.items() if is_opaque_iterator(item)}
         return held
 
     def compare(self, baseline: Baseline | None = None) -> Comparison:

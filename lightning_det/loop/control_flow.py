@@ -1,6 +1,6 @@
-"""A hand-written loop from top to bottom: its start or resume, its epochs, passes and saves, and its end."""
+"""A hand-written loop from top to bottom: its start or resume, its epochs, passes, steps and saves, and its end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from types import FrameType
@@ -9,12 +9,14 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_det.core.entry import Entry, any_rank_in, rank_in
+from lightning_det.core.messages import Messages
 from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options
 from lightning_det.ledger.record import EPOCH_END, When
 from lightning_det.ledger.report import Report
 from lightning_det.loop.host import LoopHost
 from lightning_det.loop.position import Counts, LoopPosition, Phase
+from lightning_det.loop.stopping import StopRequest
 from lightning_det.loop.trained import Trained
 from lightning_det.loop.training import Training
 from lightning_det.loop.variables import Variables
@@ -32,6 +34,10 @@ _LONE_SAVE = (
     "    if rank == 0:\n"
     "        torch.save(checkpoint, path)"
 )
+_NO_STEP = (
+    "the loop has ended with no step recorded, so its checkpoints have no position and a resume proves nothing. "
+    "Train in `for step in loop.steps(n)` or in `for batch in loop.batches(loader)`."
+)
 _SUPERSEDED = (
     "Another loop.{0} began while this one was open, and only one can be. "
     "Combine loaders that go side by side as in loop.batches(zip(first, second)), and validate under loop.validation()."
@@ -46,10 +52,11 @@ class ControlFlow:
         self.trained = trained
         self.options = options
         self.observer = HookObserver()
+        self.stop: StopRequest | None = None  # from the start of the context
         self._position = position
         self.report = Report()
         self.may_load = True
-        self._variables = Variables([trained.model, *trained.optimizers])
+        self._variables = Variables([trained.model, *trained.optimizers], options.track)
         self._training: Training | None = None
         self._loaded: Entry | None = None  # until it is restored
         self._saved = Counts()  # where the loaded state stands
@@ -83,7 +90,12 @@ class ControlFlow:
             kernels=options.kernels,
             portable_dropout=options.portable_dropout,
         )
-        with mode, closing(RollCall.with_places(self.ranks, self._position.place)) as self._roll_call:
+        self.stop = StopRequest(self.ranks, self._position)
+        with (
+            mode,
+            closing(self.stop),
+            closing(RollCall.with_places(self.ranks, self._position.place)) as self._roll_call,
+        ):
             try:
                 yield
                 self._end()
@@ -238,24 +250,8 @@ class ControlFlow:
         if self._is_before_saved_pass():
             self._skip_pass(training, loader)
             return
-        this = object()
-        self._open_pass = this
-        try:
-            with closing(self._begin_pass(training, loader)) as batches:  # type: ignore[type-var]
-                for batch in batches:
-                    training.run.before_batch(self._all_come_to_agree)
-                    position.phase = Phase.STEP
-                    self.observer.on_batch_start(batch)
-                    training.body.begin(batch)
-                    yield batch
-                    self._require_open(self._open_pass is this, "batches()")
-                    training.body.end()
-                    self.observer.on_batch_end()
-        except BaseException:
-            if self._open_pass is this:
-                self._leave_pass()
-            raise
-        self._open_pass = None
+        with closing(self._begin_pass(training, loader)) as batches:
+            yield from self._take_steps(training, batches, "batches()")
         last = position.when(position.step - 1, EPOCH_END)
         position.end_pass()
         training.end_pass()
@@ -264,13 +260,52 @@ class ControlFlow:
         else:
             training.run.ledger.compare_end_of_data(last)
 
+    def steps(self, count: int, caller: FrameType) -> Iterator[int]:
+        position = self._position
+        if position.counts.is_in_epoch or self._validations:
+            raise RuntimeError(
+                "loop.steps() counts the whole run's steps, so it cannot stand in an epoch or a validation. "
+                "For a number of steps in each epoch, write loop.batches(range(n))."
+            )
+        self._leave_pass()
+        self._read_variables(caller)
+        del caller
+        training = self.started()
+        training.take_variables()
+        self.may_load = False
+        if position.step + position.counts.is_at_top > count:  # the checkpoint is from a later stage of the script
+            return
+        is_resumed = bool(self._loaded)
+        self._restore_outside_pass()
+        training.begin_steps(is_resumed=is_resumed)
+        yield from self._take_steps(training, range(position.step, count), "steps()")
+        position.end_pass()
+
+    def _take_steps(self, training: Training, batches: Iterable[Any], name: str) -> Iterator[Any]:
+        assert self.stop
+        this = object()
+        self._open_pass = this
+        try:
+            for batch in batches:
+                training.run.before_batch(self._all_come_to_agree)
+                self.stop.agree(self._all_come_to_agree)
+                training.begin_step(batch)
+                yield batch
+                self._require_open(self._open_pass is this, name)
+                training.end_step()
+        except BaseException:
+            if self._open_pass is this:
+                self._leave_pass()
+            raise
+        self._open_pass = None
+
     def _skip_pass(self, training: Training, loader: Any) -> None:
         self._position.skip_pass()
         if (counts := self._position.counts).is_in_epoch and training.run.resume:
             training.loading.place_of(loader)
             training.go_before_pass(counts.passes_in_epoch)
 
-    def _begin_pass(self, training: Training, loader: Any) -> Iterator[Any]:
+    def _begin_pass(self, training: Training, loader: Any) -> Generator[Any, None, None]:
         position = self._position
         resume = training.run.resume
         is_resumed = self._is_at_saved_pass()
@@ -346,7 +381,7 @@ class ControlFlow:
         training = self.started()
         entry = training.entry(training.body.settle())
         training.run.warn_of_unsaved(entry, None)
-        if self._position.phase in (Phase.STEP, Phase.EPOCH_END):
+        if self._position.phase in (Phase.STEP, Phase.EPOCH_END) and not self._position.counts.is_at_top:
             training.body.remember_save(in_validation=self._validations > 0)
         return entry
 
@@ -362,14 +397,14 @@ class ControlFlow:
 
     def _end(self) -> None:
         self._leave_epoch()
+        if not self._position.step:
+            Messages(self.ranks.rank == 0).warn(_NO_STEP)
         training = self._training
         has_diverged = training and training.run.reporting.raised
         if not has_diverged and self._roll_call.all_end() and (training or self._loaded):
             training = self.started()
             self._restore_outside_pass()
-            training.body.settle()
-            self.observer.on_training_end()
-            training.run.finish()
+            training.finish()
             self._final = training.entry(None)
 
     def _close(self) -> None:

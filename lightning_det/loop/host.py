@@ -20,7 +20,7 @@ class LoopHost(Host):
         "Seed torch, NumPy and random",
         on_loading="Perhaps a model, an optimizer or a scheduler was not restored. "
         "Save and load the model, each optimizer and each scheduler together with the loop.",
-        on_data="It may also depend on a global, or on a variable that the script assigns anew. Those are not saved.",
+        on_data="It may also depend on a global, or on a variable that the script assigns anew and does not track.",
     )
     training_slot = 0
     position: LoopPosition
@@ -40,7 +40,7 @@ class LoopHost(Host):
         return self._ddp_models
 
     def roots(self) -> dict[str, Any]:
-        return {"": self.model, **self._optimizers, **self.variables.objects()}
+        return {"": self.model, **self._optimizers, **self.variables.objects(), **self.variables.tracked.values()}
 
     def rngs_of_other_data(self) -> Rngs:
         return self.variables.rngs_of_data()

@@ -93,7 +93,7 @@ class DeterministicLoop:
 
     @property
     def step(self) -> int:
-        """The number of batches finished before this one, over the whole run."""
+        """The number of steps, or batches, finished before this one, over the whole run."""
         return self._position.step
 
     @property
@@ -101,14 +101,27 @@ class DeterministicLoop:
         """`status`, `reason`, `verified_steps`, `lost` and `divergence`."""
         return self._flow.report
 
+    @property
+    def stop_requested(self) -> bool:
+        """True on all ranks from the same step after SIGTERM, SIGINT or SIGUSR1. Those are caught once it is read."""
+        stop = self._flow.stop
+        if not stop:
+            return False
+        return stop.read() if self._context else stop.answer
+
     def epochs(self, n: int) -> Iterator[int]:
         """The numbers of the epochs below `n`, from the restored one on."""
         self._require_context("epochs()")
-        if not hasattr(n, "__index__") or n < 0:
-            raise ValueError(f"epochs takes the whole run's number of epochs, an integer of 0 or more, not {n!r}.")
-        left = max(operator.index(n) - self._position.epoch, 0)
+        left = max(_whole_number("epochs", n) - self._position.epoch, 0)
         caller = sys._getframe(1)
         return _Series(lambda: self._checked("epochs()", self._flow.epochs(n, caller)), lambda: left)
+
+    def steps(self, n: int) -> Iterator[int]:
+        """The numbers of the steps below `n`, from the restored one on, for a loop that draws its own batches."""
+        self._require_context("steps()")
+        left = max(_whole_number("steps", n) - self._position.step, 0)
+        caller = sys._getframe(1)
+        return _Series(lambda: self._checked("steps()", self._flow.steps(n, caller)), lambda: left)
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """The loader's batches, from the restored position on. A step is recorded when the loop's body ends."""
@@ -142,10 +155,16 @@ class DeterministicLoop:
         entry: Entry | None = entry_of(state_dict)
         if self._was_entered and not (self._context and self._flow.may_load):
             raise RuntimeError(
-                "This DeterministicLoop has begun to train, so it cannot load a state. Load before loop.epochs() and "
-                "loop.batches(). To go back to a checkpoint, leave the context and make a new loop."
+                "This DeterministicLoop has begun to train, so it cannot load a state. Load before loop.epochs(), "
+                "loop.batches() and loop.steps(). To go back to a checkpoint, leave the context and make a new loop."
             )
         self._flow.load(entry)
+
+
+def _whole_number(unit: str, n: Any) -> int:
+    if not hasattr(n, "__index__") or n < 0:
+        raise ValueError(f"{unit} takes the whole run's number of {unit}, an integer of 0 or more, not {n!r}.")
+    return operator.index(n)
 
 
 class _Series(Generic[T]):

@@ -1,7 +1,7 @@
 """The loaders that the script passes to `batches`. Each is known only when its pass begins, and is restored then."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from lightning_det.loop.script_changes import ScriptChanges
 from lightning_det.loop.variables import Variables
 from lightning_det.loop.wrapped_loaders import Unwrapped, lasting_parts_of, rank_of_samplers, unwrapped
 from lightning_det.objects.contents import is_opaque_iterator
-from lightning_det.objects.rngs import digest, get_state, preserved, set_state
+from lightning_det.objects.rngs import digest
 
 
 @dataclass
@@ -52,7 +52,6 @@ class Loading:
         self._since_restore: ScriptChanges | None = None
         self._data_rank: int | None = None
         self._is_resuming_pass = False
-        self._outside_validation: list[tuple[Any, Any]] = []
 
     def _source(self, number: int) -> _Source:
         if number not in self._sources:
@@ -81,18 +80,21 @@ class Loading:
         self._of_epoch = [*self._of_epoch, loader] if self._position.counts.is_in_epoch else [loader]
         return next(place for place, item in enumerate(self._of_epoch) if item is loader)
 
-    def batches(self, given: Any, resume: Callable[[], None] | None, saved: Any) -> Iterator[Any]:
+    def batches(self, given: Any, resume: Callable[[], None] | None, saved: Any) -> Generator[Any, None, None]:
         """With `resume`, which restores the run, it goes on inside the pass that the `saved` state has."""
-        (wrapped, shown), place = unwrapped(given), self.place_of(given)
+        wrapped, shown = unwrapped(given)
+        place = self.place_of(given)
         number = self._numbers.number_of(wrapped.loader, place)
         source = self._source(number)
         self._current = source
+        own = saved.get(number) if resume else None
+        if own:
+            wrapped.load_state_dict(own["wrapper"])
         wrapped.prepare(self._ranks)
         if not self._variables.name_of(wrapped.loader):
             self._run.user_state.watch.adopt_new_loader([given, wrapped.loader])
         self._attach(source, wrapped)
-        if resume and (own := saved.get(number)):
-            wrapped.load_state_dict(own["wrapper"])
+        if own:
             source.next_epoch = own["next_epoch"] - 1
         elif place in self._places_to_confirm:  # by the place, since ranks may choose other loaders for it
             self._run.confirm_late_data(partial(self._restore_between_passes, source))
@@ -118,7 +120,8 @@ class Loading:
     def pulls_of_batch(self) -> range:
         """The numbers of the pulls from the present loader that went into the batch that is running."""
         source = self._current
-        assert source and source.wrapped
+        if not (source and source.wrapped and self._position.counts.is_in_pass):
+            return range(0)
         done = self._position.counts.batches_in_pass
         return range(source.wrapped.pulled_for(done), min(source.wrapped.pulled_for(done + 1), source.group.pulled))
 
@@ -188,26 +191,6 @@ class Loading:
             return Confirmation()
         stored = self._take_stored(source)
         return self._restore_position(source, stored, thorough=thorough)
-
-    @contextmanager
-    def validating(self) -> Iterator[None]:
-        """A validation's loaders may share generators with training's."""
-        outer = self._outside_validation
-        rngs = [*self._run.data.slots.training_rngs().values(), *self._variables.rngs_of_data().values()]
-        self._outside_validation = outer or [(item, get_state(item)) for item in rngs]
-        try:
-            with preserved(rngs):
-                yield
-        finally:
-            self._outside_validation = outer
-
-    @contextmanager
-    def outside_validation(self) -> Iterator[None]:
-        """For a save inside a validation: the data's rngs are as training left them."""
-        with preserved(item for item, _ in self._outside_validation):
-            for item, state in self._outside_validation:
-                set_state(item, state)
-            yield
 
     def state_dict(self) -> dict[int, Any]:
         counts = self._position.to_resume_at()

@@ -1,4 +1,4 @@
-"""Where a hand-written loop stands. A resume begins either inside a pass or before an epoch."""
+"""Where a hand-written loop stands. A resume begins inside a pass, before an epoch or at a step of `steps`."""
 
 from dataclasses import asdict, dataclass, replace
 from enum import Enum
@@ -31,6 +31,7 @@ class Counts:
     batches_in_pass: int = 0
     is_in_epoch: bool = False
     is_in_pass: bool = False
+    is_at_top: bool = False  # of a step of `steps`, which has not trained yet
 
 
 class LoopPosition(Position):
@@ -38,6 +39,7 @@ class LoopPosition(Position):
         self.phase = Phase.BEFORE_TRAINING
         self.counts = Counts()
         self.stopped_at: Counts | None = None  # inside the pass, where the script has left both loops with `break`
+        self.steps_outside_passes = 0  # in this process
 
     @property
     def step(self) -> int:
@@ -66,10 +68,12 @@ class LoopPosition(Position):
 
     def place(self) -> list[int]:
         counts = self.counts
-        return [counts.all_passes, 0, counts.batches_in_pass] if counts.is_in_pass else [counts.all_passes, 1]
+        if counts.is_in_pass:
+            return [counts.all_passes, 0, counts.batches_in_pass]
+        return [counts.all_passes, 1, self.steps_outside_passes]
 
     def begin_epoch(self) -> None:
-        self.counts = replace(self.counts, is_in_epoch=True, passes_in_epoch=0)
+        self.counts = replace(self.counts, is_in_epoch=True, passes_in_epoch=0, is_at_top=False)
         self.stopped_at = None
         self.phase = Phase.EPOCH_START
 
@@ -83,8 +87,19 @@ class LoopPosition(Position):
             passes_in_epoch=counts.passes_in_epoch + counts.is_in_epoch,
             batches_in_pass=0,
             is_in_pass=True,
+            is_at_top=False,
         )
         self.phase = Phase.BETWEEN_BATCHES
+
+    def begin_steps(self) -> None:
+        """They make no pass. Their records and validations go by the step's number, wherever this process began."""
+        self.stopped_at = None
+        self.counts.batches_in_pass = self.counts.step
+        self.phase = Phase.BETWEEN_BATCHES
+
+    def begin_step(self) -> None:
+        self.counts.is_at_top = not self.counts.is_in_pass
+        self.phase = Phase.STEP
 
     def skip_pass(self) -> None:
         self.counts.passes_in_epoch += self.counts.is_in_epoch
@@ -92,6 +107,8 @@ class LoopPosition(Position):
     def end_step(self, *, is_counted: bool = True) -> None:
         self.counts.step += is_counted
         self.counts.batches_in_pass += is_counted
+        self.counts.is_at_top &= not is_counted
+        self.steps_outside_passes += not self.counts.is_in_pass
         self.phase = Phase.BETWEEN_BATCHES
 
     def end_pass(self) -> None:
@@ -103,12 +120,15 @@ class LoopPosition(Position):
         self.phase = Phase.BETWEEN_EPOCHS
 
     def to_resume_at(self) -> Counts:
-        """A save in the body counts its batch as done, and one after the inner loop its epoch."""
+        """A save in the body counts its step as done, unless at its top. One after the inner loop counts its epoch."""
         counts = self.counts
         phase = self.phase
-        if phase is Phase.STEP:
+        if phase is Phase.STEP and not counts.is_at_top:
             return replace(counts, step=counts.step + 1, batches_in_pass=counts.batches_in_pass + 1)
         return self.stopped_at or (_outside_epoch(counts, True) if phase is Phase.EPOCH_END else counts)
+
+    def present(self) -> Point:
+        return Point(repeats_batch=self.batch_begun and self.counts.is_at_top)
 
     def is_in_pass(self) -> bool:
         return self.to_resume_at().is_in_pass

@@ -6,20 +6,27 @@ from typing import Any
 
 import torch
 
+from lightning_det.core.run import Run
 from lightning_det.ledger.tensors import Tensors
 from lightning_det.loop.position import LoopPosition, Phase
+from lightning_det.objects.rngs import get_state, preserved, set_state
 from lightning_det.state.modes import Modes
-from lightning_det.state.rngs import ModelRngs, RngState
+from lightning_det.state.rngs import RngState
+
+_States = list[tuple[Any, Any]]  # generators, each with a state
 
 
 class TrainingRngs:
-    """The generators outside a validation, and as the code before each pass of the epoch found them."""
+    """The generators as they were before the code that a resume runs again, and outside any validation."""
 
-    def __init__(self, rngs: ModelRngs, position: LoopPosition) -> None:
-        self._rngs = rngs
+    def __init__(self, run: Run, position: LoopPosition) -> None:
+        self._run = run
+        self._rngs = run.rngs
         self._position = position
         self._before_passes: list[RngState] = []
-        self._outside_validation: RngState | None = None
+        self._before_validation: _States = []
+        self._before_step: _States = []
+        self._of_steps: list[Any] = []
 
     def begin_epoch(self) -> None:
         self._before_passes = [self._rngs.state_dict()]
@@ -30,23 +37,49 @@ class TrainingRngs:
     def go_before_pass(self, saved: Any, number: int) -> None:
         self._rngs.set_states(saved["before_passes"][number]["states"])
 
+    def _all(self) -> list[Any]:
+        of_data = [*self._run.data.slots.training_rngs().values(), *self._run.host.rngs_of_other_data().values()]
+        return [*self._rngs.globals.values(), *self._rngs.held().values(), *of_data]
+
+    def begin_steps(self) -> None:
+        self._of_steps = self._all()
+
+    def begin_step(self) -> None:
+        if self._position.counts.is_at_top:
+            self._before_step = _states_of(self._of_steps)
+
     @contextmanager
     def validating(self) -> Iterator[None]:
-        outer = self._outside_validation
-        self._outside_validation = outer or self._rngs.state_dict()
+        """A validation's loaders may share generators with training's."""
+        outer = self._before_validation
+        rngs = self._all()
+        self._before_validation = outer or _states_of(rngs)
         try:
-            yield
+            with preserved(rngs):
+                yield
         finally:
-            self._outside_validation = outer
+            self._before_validation = outer
+
+    @contextmanager
+    def as_on_resume(self) -> Iterator[None]:
+        """Around a save: it leaves out the draws of an open validation, and of a step that will be taken again."""
+        earlier = self._before_validation + (self._before_step if self._position.counts.is_at_top else [])
+        with preserved(rng for rng, _ in earlier):
+            for rng, state in earlier:
+                set_state(rng, state)
+            yield
 
     def state_dict(self) -> dict[str, Any]:
-        at_start = self._before_passes[0] if self._position.phase is Phase.EPOCH_START else None
-        now = at_start or self._outside_validation or self._rngs.state_dict()
+        now = self._before_passes[0] if self._position.phase is Phase.EPOCH_START else self._rngs.state_dict()
         return {**now, "before_passes": list(self._before_passes)}
 
     def load_state_dict(self, state: Any) -> None:
         self._rngs.load_state_dict(state)
         self._before_passes = list(state["before_passes"])
+
+
+def _states_of(rngs: list[Any]) -> _States:
+    return [(rng, get_state(rng)) for rng in rngs]
 
 
 class TrainingModes:

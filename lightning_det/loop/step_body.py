@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lightning_det.core.run import Run
 from lightning_det.hashing import fingerprint
@@ -21,7 +22,7 @@ class StepBody:
         self._position = position
         self._modes = modes
         self._hooks = [optimizer.register_step_post_hook(self._after_update) for optimizer in run.tensors.optimizers()]
-        self._has_recorded = False
+        self._shows_training = False
         self._has_updated = False
         self._has_taken_modes = False
         self._was_left = False
@@ -37,7 +38,7 @@ class StepBody:
         self._steps.commit()
 
     def begin(self, batch: Any) -> None:
-        self._has_recorded = False
+        self._shows_training = False
         self._has_updated = False
         self._gradients_at_start = self._gradients()
         self._exception_at_start = sys.exc_info()[1]
@@ -48,9 +49,23 @@ class StepBody:
         gradients = (parameter.grad for parameter in self._run.tensors.parameters()[1])
         return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
 
+    def watch_backward(self) -> None:
+        """A scaler may leave out the update, and the script then clears the gradients. Two hooks still see that."""
+        trained = [item for item in self._run.tensors.parameters()[1] if item.requires_grad and not is_lazy(item)]
+        for parameter in trained[:1] + trained[-1:]:
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._after_backward))
+
+    def _after_backward(self, parameter: torch.Tensor) -> None:
+        self._shows_training = True
+
+    def has_trained(self) -> bool:
+        """Whether the latest step has recorded, run a backward pass or updated."""
+        return self._shows_training or self._has_updated or not set(self._gradients()) <= set(self._gradients_at_start)
+
     def record(self, loss: Any, values: Mapping[str, Any]) -> None:
-        self._has_recorded = True
-        self._take_modes()
+        if loss is not None or not self._position.counts.is_at_top:  # other values may be those of an evaluation
+            self._shows_training = True
+            self._take_modes()
         if loss is not None:
             self._steps.take_loss(loss if isinstance(loss, torch.Tensor) else fingerprint(loss))
         self._steps.take_values(values)
@@ -83,7 +98,7 @@ class StepBody:
     def leave(self) -> None:
         """After a `break` or an exception, which look alike from here. A batch that went unused is not counted."""
         self._was_left = True
-        if self._has_recorded or self._has_updated or not set(self._gradients()) <= set(self._gradients_at_start):
+        if self.has_trained():
             self._hold()
         else:
             self._steps.drop()

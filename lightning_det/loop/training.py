@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,9 +18,10 @@ from lightning_det.loop.loader_numbers import LoaderNumbers
 from lightning_det.loop.loading import Loading
 from lightning_det.loop.rewinding import TrainingModes, TrainingRngs
 from lightning_det.loop.step_body import StepBody
+from lightning_det.loop.tracking import TrackedInLoop
 
 # The script's code before a pass may read these, so a resume inside the pass gives them back ahead of the rest.
-_READ_BEFORE_PASS = ("tracked", "modes", "loader_numbers")
+_READ_BEFORE_PASS = ("tracked_variables", "tracked", "modes", "loader_numbers")
 
 
 class Training:
@@ -36,7 +38,9 @@ class Training:
         modes = TrainingModes(run.tensors, run.modes)
         self.loading = Loading(run, position, variables, numbers, observer)
         self.body = StepBody(run, position, modes)
-        self._rngs = TrainingRngs(run.rngs, position)
+        self._rngs = TrainingRngs(run, position)
+        run.components.add("tracked_variables", variables.tracked, before="tracked")
+        run.components.add("tracked", TrackedInLoop(host, options.track, variables.tracked, run.messages.warn))
         run.components.add("modes", modes)
         run.components.add("generators", self._rngs)
         run.components.add("loader_numbers", numbers, before="data")
@@ -51,11 +55,11 @@ class Training:
         run.order.adopt(resume.snapshot)
         run.order.reload_optimizers()
         if is_in_pass:
-            run.components.restore(part_of(resume.snapshot, _READ_BEFORE_PASS))
+            run.components.restore(part_of(resume.snapshot, resume.snapshot.keys() & _READ_BEFORE_PASS))
         resume.go_to_position()
 
     def take_variables(self) -> None:
-        """The script has called `epochs`, or `batches` outside of it. Its objects count from here."""
+        """The script has called `epochs` or `steps`, or `batches` outside of them. Its objects count from here."""
         self.run.user_state.watch.start()
         self.run.user_state.watch.add_new_roots()
         if self._observer not in self.run.observers:
@@ -99,6 +103,22 @@ class Training:
             self.run.rngs.watch()
         self.run.fix_order_of_sums()  # not at the first batch, which some rank may lack
 
+    def begin_steps(self, *, is_resumed: bool) -> None:
+        self._position.begin_steps()
+        self.begin_pass(is_resumed=is_resumed)
+        self._rngs.begin_steps()
+        self.body.watch_backward()
+
+    def begin_step(self, batch: Any) -> None:
+        self._position.begin_step()
+        self._observer.on_batch_start(batch)
+        self._rngs.begin_step()
+        self.body.begin(batch)
+
+    def end_step(self) -> None:
+        self.body.end()
+        self._observer.on_batch_end()
+
     def end_pass(self) -> None:
         if self._position.counts.is_in_epoch:
             self._rngs.end_pass()
@@ -106,12 +126,20 @@ class Training:
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        with self._rngs.validating(), self.loading.validating(), self.run.validating(self._position.phase.value):
+        with self._rngs.validating(), self.run.validating(self._position.phase.value):
             self._observer.on_validation_start()
             yield
             self._observer.on_validation_end()
 
+    def finish(self) -> None:
+        self.body.settle()
+        self._observer.on_training_end()
+        with self._rngs.as_on_resume():
+            self.run.finish()
+
     def entry(self, flaw: str | None) -> Entry:
         run = self.run
-        with run.rngs_preserved(), self.loading.outside_validation(), torch.inference_mode(False):
+        if self._position.batch_begun and self.body.has_trained():
+            self._position.counts.is_at_top = False
+        with run.rngs_preserved(), self._rngs.as_on_resume(), torch.inference_mode(False):
             return run.entry(replace(self._position.present(), flaw=flaw), whole_on_each_rank=True)

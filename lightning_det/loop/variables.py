@@ -1,9 +1,8 @@
 """The objects that the script's variables hold, under those variables' names, which are the same in every process."""
 
-import inspect
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -12,7 +11,9 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_det.data.streams.own_state import has_state
 from lightning_det.loop.fabric import is_fabric_loader
+from lightning_det.loop.frames import own_variables
 from lightning_det.loop.stored import holds_loops_state
+from lightning_det.loop.tracking import TrackedVariables
 from lightning_det.objects.contents import is_opaque_iterator
 from lightning_det.objects.members import attributes_of, builtin_base, per_class
 from lightning_det.objects.nodes import form_of
@@ -20,7 +21,6 @@ from lightning_det.objects.owners import is_from, is_users_class
 from lightning_det.objects.rngs import Rngs
 from lightning_det.objects.search import RngSearch, is_private_rng, walk
 
-_REFERENCES_OF_AN_UNSHARED_COPY = 3  # the frame's, ours and the counting call's
 _REFERENCES_OF_A_DISCARDED_VALUE = 2  # ours and the counting call's
 
 
@@ -41,9 +41,10 @@ class _Held:
 
 
 class Variables:
-    """Of the functions that have begun the loop's epochs, as they were at that call."""
+    """Of the functions that have begun the loop's epochs or steps, as they were at that call."""
 
-    def __init__(self, skipped: Iterable[Any]) -> None:
+    def __init__(self, skipped: Iterable[Any], tracked: Sequence[str]) -> None:
+        self.tracked = TrackedVariables(tracked)
         self._skipped = list(skipped)
         self._calls = 0
         self._objects: dict[str, _Held] = {}
@@ -61,6 +62,7 @@ class Variables:
         primes = "'" * self._calls
         self._calls += 1
         self._kept = []
+        self.tracked.follow(frame)
         variables = variables_of(frame)
         known = set(map(id, (*self._skipped, *self.objects().values())))
         for name, value in sorted(variables.items()):
@@ -80,6 +82,7 @@ class Variables:
             held.let_go_if_discarded()
 
     def close(self) -> None:
+        self.tracked.close()
         self._kept = []
         self._objects = {}
         self._data = {}
@@ -116,13 +119,7 @@ def _living(table: dict[str, _Held]) -> dict[str, Any]:
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """A function's own, and the data among its globals. At a module's top level, all of its globals."""
     variables = {name: value for name, value in frame.f_globals.copy().items() if _is_data(value)}
-    # Before Python 3.13, `f_locals` refills the dict that `locals()` gave, and that keeps its values alive.
-    is_refilled = frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.version_info < (3, 13)
-    if not (is_refilled and "locals" in frame.f_code.co_names):
-        own = frame.f_locals
-        variables |= dict(own)
-        if is_refilled and sys.getrefcount(own) == _REFERENCES_OF_AN_UNSHARED_COPY:
-            own.clear()
+    variables |= own_variables(frame)
     return {name: value for name, value in variables.items() if not name.startswith("_") and name.isidentifier()}
 
 

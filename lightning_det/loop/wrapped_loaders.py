@@ -1,5 +1,6 @@
 """Fabric, Accelerate and tqdm wrap a loader. Their own code still runs, on the inner loader's resumable batches."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -44,7 +45,7 @@ class Unwrapped:
         return None
 
     def load_state_dict(self, state: Any) -> None:
-        """Called before `batches`, for a resume inside the pass."""
+        """Called before all others, for a resume inside the pass."""
 
 
 class _Fabric(Unwrapped):
@@ -61,6 +62,20 @@ class _Accelerate(Unwrapped):
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper.base_dataloader)
         self._wrapper = wrapper
+        self._skipped = wrapper.skip_batches  # of a stream, by `skip_first_batches`, as the pass began
+        self._is_resumed = False
+        if self._skipping_sampler() and not self._skipping_sampler().skip_batches:
+            self._drop_skipping_sampler()
+
+    def _skipping_sampler(self) -> Any:
+        """What `skip_first_batches` puts around the sampler of map-style data, or None."""
+        sampler = self.loader._index_sampler
+        return sampler if is_from(("accelerate",), "SkipBatchSampler", sampler) else None
+
+    def _drop_skipping_sampler(self) -> None:
+        inner = self._skipping_sampler().batch_sampler
+        self.loader = copy.copy(self.loader)
+        vars(self.loader)["sampler" if self.loader.batch_sampler is None else "batch_sampler"] = inner
 
     def prepare(self, ranks: Ranks) -> None:
         """The wrapper does the same as a pass begins, which would look like a new seed."""
@@ -72,8 +87,32 @@ class _Accelerate(Unwrapped):
         self._wrapper.set_epoch(epoch)
 
     def batches(self, start: Start, epoch: int, own_passes: int) -> Iterator[Any]:
-        self._wrapper.iteration = max(self._wrapper.iteration, own_passes)
-        return _around(self._wrapper, "base_dataloader", start)
+        wrapper = self._wrapper
+        wrapper.iteration = max(wrapper.iteration, own_passes)
+        # The inner loader itself is not iterated. Asked for its state, it would start an iterator, which draws.
+        vars(wrapper)["_update_state_dict"] = lambda: None
+        to_skip = wrapper.skip_batches
+        if self._is_resumed:  # the inner loader is at its position already
+            wrapper.skip_batches = 0
+        try:
+            yield from _around(wrapper, "base_dataloader", start)
+        finally:
+            del vars(wrapper)["_update_state_dict"]
+            wrapper.skip_batches = to_skip
+
+    def pulled_for(self, batches: int) -> int:
+        return self._skipped + batches
+
+    def state_dict(self, batches: int) -> Any:
+        return {"skipped": self._skipped, "is_whole": not self._skipping_sampler()}
+
+    def load_state_dict(self, state: Any) -> None:
+        """The loop goes to the position by itself, so a skip that the script adds for the resume is left out."""
+        state = state or {}
+        self._skipped = state.get("skipped", 0)
+        self._is_resumed = True
+        if self._skipping_sampler() and state.get("is_whole"):
+            self._drop_skipping_sampler()
 
 
 class _Dispatcher(_Accelerate):
@@ -113,13 +152,15 @@ class _Dispatcher(_Accelerate):
 
     def pulled_for(self, batches: int) -> int:
         wrapper = self._wrapper
-        return batches * (1 if wrapper.split_batches or wrapper.submesh_tp else wrapper.state.num_processes)
+        for_each = 1 if wrapper.split_batches or wrapper.submesh_tp else wrapper.state.num_processes
+        return super().pulled_for(batches) * for_each
 
     def state_dict(self, batches: int) -> Any:
         is_over = self._wrapper.end_of_dataloader and batches == self._given
-        return {"filling": self._filling, "batches": batches, "is_over": is_over}
+        return super().state_dict(batches) | {"filling": self._filling, "batches": batches, "is_over": is_over}
 
     def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
         if state:
             self._filling = state["filling"]
             self._given = state["batches"]

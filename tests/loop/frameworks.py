@@ -98,11 +98,14 @@ class WithFabric(Plain):
 class WithAccelerate(Plain):
     """Its windows of three batches are cut short at the loader's end, which the prepared loader has to tell."""
 
-    def wrap(self):
+    def make_accelerator(self):
         from accelerate import Accelerator
 
+        return Accelerator(cpu=True, gradient_accumulation_steps=3)
+
+    def wrap(self):
         os.environ["RANK"] = str(rank())
-        self.accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+        self.accelerator = self.make_accelerator()
         self.model, self.optimizer, self.loader = self.accelerator.prepare(self.model, self.optimizer, self.loader)
         self.updates = []
 

@@ -69,6 +69,8 @@ class StreamLoader(ResumableLoader):
         # An iterator that the stream still holds after the first batch was not made anew for this pass.
         held = stream.state.iterators() if held_before else {}
         continues = stream.is_an_iterator or any(held.get(place) is each for place, each in held_before.items())
+        # The pass may also have been left just where the loader within had to start again.
+        continues |= bool(previous and not previous["is_exhausted"] and stream.cycling.latest_pass())
         self._earlier = [*self._earlier, previous] if previous and continues else []
         self.cursor = self._latest = self.cursor._replace(record=reader)
 

@@ -96,7 +96,9 @@ class PassReader:
             self.is_exhausted = True
             self.close()
             return END
-        if self._stream.is_training or self.first_digest is None:
+        may_be_a_stand_in = self._stream.cycling.is_skipping
+        self._stream.cycling.count(batch)
+        if not may_be_a_stand_in and (self._stream.is_training or self.first_digest is None):
             self._digests.append((self.pulled, BatchDigest(batch, self._stream.surroundings.is_ignored)))
             if self.pulled == self.first:
                 self.first_digest = self.latest_digest()
@@ -105,7 +107,7 @@ class PassReader:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with self._lane.running(), ExitStack() as stack:
+        with self._lane.running(), self._stream.cycling.watching(), ExitStack() as stack:
             for workers in self._stream.workers:
                 if self._batches is None:
                     workers.draw_seed()
@@ -193,6 +195,7 @@ class PassReader:
             workers=self.workers_at_start(),
             earlier=list(earlier),
             size=size,
+            inner_pass=self._stream.cycling.latest_pass(),
         )
 
     def _best_own_state(self, offset: int) -> tuple[list[Any] | None, bool]:

@@ -1,7 +1,7 @@
 """Brings a stream back to a stored position. There are two ways, and the digests of its batches decide between them:
 
 1. Load the stream's own `state_dict` from a few batches before the position, and read those batches.
-2. Fast-forward: read the pass again from its start.
+2. Fast-forward: read the pass again from its start. `cycling.py` may spare it the reading of earlier epochs.
 """
 
 import functools
@@ -148,6 +148,7 @@ class _Attempts:
     def fast_forward(self, start: StoredCursor) -> Outcome:
         """Begins with the values in `start`, and goes on to the position even after a batch has differed."""
         offset = self._cursor.offset
+        self._stream.cycling.prepare_fast_forward(start)
         reader = self._start_pass(start, {})
         outcome = Outcome(reader, matches=True)
         has_same_workers = self._record["worker_counts"] == self._stream.worker_counts()
@@ -206,13 +207,13 @@ class _Attempts:
         """Pulls a batch, compares it if its digest is stored, and keeps it if the loop has yet to train on it."""
         reader = outcome.reader
         number = reader.pulled
+        expected = None if self._stream.cycling.is_skipping else self._record["digests"].get(number)
         batch = reader.pull()
         if batch is END:
             outcome.matches = False
             return END
         if number >= self._cursor.offset:
             outcome.ahead.append(batch)
-        expected = self._record["digests"].get(number)
         if expected is not None:
             outcome.compared += 1
             outcome.matches &= expected == reader.latest_digest()

@@ -42,7 +42,19 @@ class EarlierPass(_StartOfFirstPass):
     is_exhausted: bool
 
 
-class PassRecord(TypedDict):
+class InnerPass(TypedDict):
+    """The latest pass of a map-style loader within an iterator, and the state that it began from."""
+
+    given: int  # the batches since then
+    samplers: Values
+    generators: dict[str, Any]
+
+
+class _OfIterator(TypedDict, total=False):
+    inner_pass: InnerPass | None
+
+
+class PassRecord(_OfIterator):
     """A pass up to the save. The loop reads ahead, so `pulled` may exceed the batches that it has trained on."""
 
     keys: dict[str, int]  # the seeds of the stream's copies of the global generators

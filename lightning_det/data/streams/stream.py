@@ -12,6 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_det.data.loader import TRAIN, Surroundings, iterated_by
 from lightning_det.data.object_state import ObjectState
+from lightning_det.data.streams.cycling import Cycling
 from lightning_det.data.streams.own_state import has_state
 from lightning_det.data.streams.workers import Workers
 from lightning_det.data.streams.wrapped import parts_within
@@ -56,6 +57,7 @@ class Stream:
 
         shows_position = has_state(loader) or (attributes_of(loader) and not isinstance(loader, _BaseDataLoaderIter))
         self.is_an_iterator = is_opaque_iterator(loader) and not shows_position
+        self.cycling = Cycling(loader, surroundings)
         self.reads_model = any(value is surroundings.model for _, value, _ in walk(roots))
         self.holds_a_channel = bool(find(roots, _CHANNELS, skipped))
         self.threads = set(find(roots, threading.Thread, skipped).values())
