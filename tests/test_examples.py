@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import REPOSITORY, python
+from tests.support.processes import REPOSITORY, free_port, python
 from tests.support.scripts import assert_survives_a_kill
 
 EXAMPLES = REPOSITORY / "examples"
@@ -24,6 +24,20 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
 @pytest.mark.parametrize("name", ["with_fabric.py", "plain.py"])
 def test_survives_a_kill(tmp_path, name):
     assert_survives_a_kill(tmp_path, sys.executable, EXAMPLES / "loops" / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_nanogpt_survives_a_kill(tmp_path, ranks):
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    assert_survives_a_kill(tmp_path, sys.executable, *launcher, EXAMPLES / "nanogpt" / "train.py")
+
+
+def test_nanogpt_marks_each_of_its_six_lines():
+    code = (EXAMPLES / "nanogpt" / "train.py").read_text().split('"""')[2].splitlines()
+    lines = [line for line in code if re.search(r"loop\b", line, re.IGNORECASE)]
+    assert len(lines) == 6 and all("# +" in line for line in lines)
 
 
 @pytest.mark.slow

@@ -73,6 +73,7 @@ class ObjectState:
             base = builtin_base(type(holder))
             if base and not any(issubclass(kind, Iterator) for kind in first_kinds(holder, _MOST_ITERATORS)):
                 continue
+            items: dict[Any, Any]
             items = dict(enumerate(first_items(holder, _MOST_ITERATORS))) if base else attributes_of(holder).copy()
             if not is_opaque_iterator(holder):  # a loader keeps its persistent workers there
                 items.pop("_iterator", None)

@@ -17,6 +17,7 @@ from lightning_det.loop.host import LoopHost
 from lightning_det.loop.loader_numbers import LoaderNumbers
 from lightning_det.loop.loading import Loading
 from lightning_det.loop.rewinding import TrainingModes, TrainingRngs
+from lightning_det.loop.settings import OptimizerSettings
 from lightning_det.loop.step_body import StepBody
 from lightning_det.loop.tracking import TrackedInLoop
 
@@ -39,6 +40,8 @@ class Training:
         self.loading = Loading(run, position, variables, numbers, observer)
         self.body = StepBody(run, position, modes)
         self._rngs = TrainingRngs(run, position)
+        self._settings = OptimizerSettings(host)
+        run.components.add("optimizer_settings", self._settings, before="tracked")
         run.components.add("tracked_variables", variables.tracked, before="tracked")
         run.components.add("tracked", TrackedInLoop(host, options.track, variables.tracked, run.messages.warn))
         run.components.add("modes", modes)
@@ -62,6 +65,7 @@ class Training:
         """The script has called `epochs` or `steps`, or `batches` outside of them. Its objects count from here."""
         self.run.user_state.watch.start()
         self.run.user_state.watch.add_new_roots()
+        self._settings.find_schedulers()
         if self._observer not in self.run.observers:
             self.run.observers.append(self._observer)
             self._observer.on_training_start()
@@ -73,9 +77,12 @@ class Training:
         self._rngs.go_before_pass(resume.snapshot["generators"], number)
         if resume.is_own:
             self.run.user_state.go_back(resume.snapshot["user_state"], str(number), with_data=True)
+        if settings := resume.snapshot.get("optimizer_settings"):
+            self._settings.go_before_pass(settings, number)
 
     def begin_epoch(self) -> None:
         self._rngs.begin_epoch()
+        self._settings.begin_epoch()
         self._variables.forget_discarded()
         self.run.user_state.forget_marks()
         self._mark_before_next_pass()
@@ -101,6 +108,7 @@ class Training:
         self.body.begin_pass()
         if not is_resumed:
             self.run.rngs.watch()
+            self._settings.begin_pass()
         self.run.fix_order_of_sums()  # not at the first batch, which some rank may lack
 
     def begin_steps(self, *, is_resumed: bool) -> None:
@@ -122,6 +130,7 @@ class Training:
     def end_pass(self) -> None:
         if self._position.counts.is_in_epoch:
             self._rngs.end_pass()
+            self._settings.end_pass()
             self._mark_before_next_pass()
 
     @contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from lightning_det import DeterministicLoop
+from lightning_det import DeterministicLoop, DivergenceError
 from tests.loop.script import Rows, Script, assert_resumes, noise
 
 
@@ -197,6 +197,44 @@ class InStages(Script):
 )
 def test_resumes(tmp_path, kind):
     assert_resumes(kind, tmp_path)
+
+
+class DecaysBeforeThePass(Script):
+    """The steps change the rate too."""
+
+    factor = 0.5
+
+    def before_epoch(self, epoch):
+        self.optimizer.param_groups[0]["lr"] *= self.factor
+
+    def step(self, batch):
+        super().step(batch)
+        self.optimizer.param_groups[0]["lr"] *= 0.9
+
+
+class SchedulesBeforeThePass(Script):
+    def before_epoch(self, epoch):
+        epoch and self.scheduler.step()
+
+    def after_epoch(self, epoch):
+        pass
+
+
+class ForgetsThatScheduler(SchedulesBeforeThePass):
+    def parts(self):
+        return {name: part for name, part in super().parts().items() if name != "scheduler"}
+
+
+@pytest.mark.parametrize("kind", [DecaysBeforeThePass, SchedulesBeforeThePass, ForgetsThatScheduler])
+def test_a_rate_that_is_changed_before_the_pass_is_not_changed_twice(tmp_path, kind):
+    assert_resumes(kind, tmp_path, ("epoch 0", "step 5", "step 9"))
+
+
+def test_another_rate_before_the_pass_is_not_hidden(tmp_path):
+    DecaysBeforeThePass(tmp_path).run()
+    with pytest.raises(DivergenceError) as raised:
+        type("Other", (DecaysBeforeThePass,), {"factor": 0.4})(tmp_path).run("step 5")
+    assert raised.value.kind == "lr"
 
 
 def test_an_activation_is_judged_by_the_step_after_a_save_in_the_loops_body(tmp_path):
