@@ -120,6 +120,7 @@ OF_INSTANCES = {
     "DataLoader's iterator": (
         "_dataset",
         "_index_sampler",
+        "_next_data",
         "_num_yielded",
         "_persistent_workers",
         "_sampler_iter",

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from lightning_det.cli import main
 from tests.diagnose.scripts import MARK, Checked, files_in, run_replay
 from tests.loop.frameworks import WithAccelerate
 from tests.loop.script import Script
+from tests.support.processes import REPOSITORY, python
 
 slow = pytest.mark.slow
 SCRIPT = """\
@@ -127,6 +129,19 @@ def test_replay_finds_changed_code_and_the_line_of_a_nan(project, capsys):
     write()
     replayed = run_replay(capsys, 5, run="lightning_det")
     assert (replayed.status, replayed.outcome["difference"]["step"]) == (1, 0), replayed
+
+
+@slow
+def test_the_nanogpt_example_is_checked_and_replayed(project, capsys):
+    shutil.copytree(REPOSITORY / "examples" / "nanogpt", project, dirs_exist_ok=True)
+    python("train.py", cwd=project)
+    checked = check(capsys)
+    assert checked.verdicts == (0, "same", "unknown"), checked
+    for options, first in [((), 0), (("--checkpoint", "runs/nanogpt/last.ckpt"), 80)]:
+        replayed = run_replay(capsys, 81, *options, run="lightning_det")
+        assert (replayed.status, replayed.outcome["first_step"], replayed.outcome["samples"]) == (0, first, None), (
+            replayed
+        )
 
 
 def run(capsys, *arguments):

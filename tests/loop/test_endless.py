@@ -8,6 +8,7 @@ from lightning_fabric import Fabric
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.loop.script import Rows, Script, assert_resumes
+from tests.support import data, runs
 
 READS = []
 ROWS = 8
@@ -147,11 +148,11 @@ def test_resumes_from_the_latest_pass(tmp_path, name, base, places):
 @pytest.mark.parametrize("name", CASES)
 def test_passes_repeat_or_differ_as_without_the_loop(tmp_path, name):
     kind = script(Endless, *CASES[name])
-    runs = kind(tmp_path).run_without_loop(), type("Unsaved", (kind,), {"saves": ()})(tmp_path).run()
-    for run in runs:
+    both = kind(tmp_path).run_without_loop(), type("Unsaved", (kind,), {"saves": ()})(tmp_path).run()
+    for run in both:
         passes = {str([batch for _, batch in run.journal[at : at + 4]]) for at in range(0, 44, 4)}
         assert len(passes) == (1 if name == "itertools" else 11)
-    assert runs[0].journal[-1] == runs[1].journal[-1]
+    assert both[0].journal[-1] == both[1].journal[-1]
 
 
 def test_a_resumed_run_is_resumed_as_fast(tmp_path):
@@ -165,6 +166,11 @@ def test_a_resumed_run_is_resumed_as_fast(tmp_path):
         third = kind(tmp_path).run(place)
         assert (third.weights, third.report.status) == (whole.weights, "verified")
         assert len(READS) <= 2 * len(third.journal) + ROWS + 2
+
+
+def test_a_trainer_which_reads_ahead_is_never_given_a_stand_in(tmp_path):
+    limits = {"max_steps": 11, "max_epochs": -1}
+    runs.assert_resumes(tmp_path, runs.Recipe(train=lambda: for_ever(data.shuffled(3 * data.BATCH)), trainer=limits))
 
 
 @pytest.mark.parametrize("persistent", [False, True])
