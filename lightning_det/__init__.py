@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_det.mode import deterministic_mode
     from lightning_det.strategies import DeterministicMixin
     from lightning_det.trainer.callback import Deterministic
+    from lightning_det.transformers.interface import attach
 
     __version__: str
 
@@ -20,6 +21,7 @@ __all__ = [
     "DeterministicLoop",
     "DeterministicMixin",
     "DivergenceError",
+    "attach",
     "deterministic_mode",
     "fingerprint",
 ]
@@ -29,6 +31,7 @@ _HOMES = {
     "DeterministicLoop": "loop.interface",
     "DeterministicMixin": "strategies",
     "DivergenceError": "ledger.report",
+    "attach": "transformers.interface",
     "deterministic_mode": "mode",
     "fingerprint": "hashing",
 }

@@ -14,6 +14,8 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_det.ledger import servers
 
 DEFAULT_FOLDER = "lightning_det"
+# Its name in a folder that Hugging Face's Trainer may push to the Hub.
+PRIVATE_FOLDER = "_lightning_det"
 DIVERGED_FILE = "diverged"
 
 
@@ -77,10 +79,11 @@ class Store:
 
         Some launchers give each job a new root folder. The default ledger then lies in a folder above the checkpoint.
         """
-        if self._is_default and self.is_local and checkpoint:
+        name = Path(self.root).name
+        if (self._is_default or name == PRIVATE_FOLDER) and self.is_local and checkpoint:
             for folder in (Path(self.root).parent, *Path(checkpoint).absolute().parents):
-                if os.path.isdir(folder / DEFAULT_FOLDER / segment.run / segment.name):
-                    return Store(folder / DEFAULT_FOLDER)
+                if os.path.isdir(folder / name / segment.run / segment.name):
+                    return Store(folder / name)
         return self
 
     def path(self, segment: Segment, rank: int, file: str) -> str:

@@ -11,6 +11,7 @@ import threading
 import types
 from argparse import Namespace
 from collections import deque
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
@@ -43,6 +44,7 @@ _MODULES_OWN = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_initializ
 _OPTIMIZERS_TABLES = ("state", "param_groups")
 _OPTIMIZERS_OWN = frozenset({"defaults", "step", "_opt_called", "_zero_grad_profile_name"})
 _LOADERS_OWN = frozenset({"_iterator", "_IterableDataset_len_called"})
+_HOSTS_OWN: dict[type, frozenset[str]] = {}
 _HANDLES = (
     *(io.IOBase, socket.socket, queue.Queue, logging.Handler),
     *(threading.Thread, threading.local, threading.Condition, type(threading.Lock()), type(threading.RLock())),
@@ -88,6 +90,11 @@ def is_holder(kind: type) -> bool:
 _is_framework_class = per_class(is_framework_class)
 
 
+def hide_attributes(kind: type, names: Iterable[str]) -> None:
+    """For a host: these attributes of its own class are no state of the user's."""
+    _HOSTS_OWN[kind] = frozenset(names)
+
+
 @per_class
 def _hidden_in(kind: type) -> frozenset[str]:
     if issubclass(kind, nn.Module):
@@ -129,7 +136,7 @@ def members_of(holder: Any, *, with_tensors: bool = False) -> dict[str, Any]:
                 members.update(members[table])
     elif issubclass(kind, torch.optim.Optimizer) and not with_tensors:
         members = {name: item for name, item in members.items() if name not in _OPTIMIZERS_TABLES}
-    for name in _hidden_in(kind).intersection(members):
+    for name in (_HOSTS_OWN.get(kind) or _hidden_in(kind)).intersection(members):
         del members[name]
     if "_defaults" in members and is_users_class(kind) and is_from(("torchmetrics",), "Metric", holder):
         # A metric's states have their own component.

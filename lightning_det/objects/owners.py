@@ -48,10 +48,11 @@ def is_framework_class(kind: type) -> bool:
 
 
 def is_host_class(kind: type) -> bool:
-    """Whether the class is this package's, or one of Lightning's trainers and loggers, which lead to everything."""
+    """Whether the class is this package's, or a host's trainer or logger, which leads to everything."""
     if is_defined_in(("lightning_det",), kind):
         return True
-    return any(base.__name__ in ("Trainer", "Logger") and "lightning" in str(base.__module__) for base in kind.__mro__)
+    bases = (base for base in kind.__mro__ if base.__name__ in ("Trainer", "Logger"))
+    return any("lightning" in str(base.__module__) or is_defined_in(("transformers",), base) for base in bases)
 
 
 def is_users_class(kind: type) -> bool:

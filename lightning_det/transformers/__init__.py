@@ -1,0 +1,1 @@
+"""The host for Hugging Face's `Trainer` and its subclasses."""
