@@ -4,7 +4,7 @@ While the lane runs, the generators have the lane's states. Afterwards they get 
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,20 +50,17 @@ class Lane:
         drawn = {name: item for name, item in self.drawn_from().items() if item is HOST_RNGS.get(name)}
         return {name: item for name, item in drawn.items() if name != "torch" or not self._only_started_a_loader()}
 
-    def keep_drawn(self, *, stand_ins: bool) -> bool:
-        """Leaves the lane's states in the generators of `used_on_host` until `release`, for a stream's own threads.
+    def keep(self, names: Iterable[str], *, stand_ins: bool) -> None:
+        """Leaves the lane's states in these global CPU generators until `release`, for a stream's own threads.
 
         With `stand_ins`, the owner's states go into copies, which are saved and compared in place of the generators.
-        Returns whether any generator was kept.
         """
-        kept = list(self.used_on_host())
-        for name in kept:
+        for name in names:
             rng = self.rngs.pop(name)
             if stand_ins:
                 STAND_INS[name] = rng.clone_state() if name == "torch" else copy.deepcopy(rng)
                 set_state(STAND_INS[name], self._owners_states[name])
                 self._kept.append(name)
-        return bool(kept)
 
     def _only_started_a_loader(self) -> bool:
         now = digest(torch.default_generator)

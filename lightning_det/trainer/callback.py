@@ -173,6 +173,15 @@ class Deterministic(Callback):
             stacklevel=2,
         )
 
+    def on_init_end(self, *arguments: Any, **options: Any) -> None:
+        """Only Hugging Face's Trainer calls this, or `on_train_begin` for a callback that was added later."""
+        raise TypeError(
+            "Deterministic() is a callback for Lightning. For a transformers.Trainer, take it out of the callbacks "
+            "and call lightning_det.attach(trainer)."
+        )
+
+    on_train_begin = on_init_end
+
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._fit:
             self._fit.model_is_ready()

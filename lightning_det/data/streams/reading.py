@@ -3,8 +3,8 @@
 import pickle
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning_det.objects.lane import Lane
 from lightning_det.objects.paths import Path
 from lightning_det.objects.plain import packed_states, set_packed_states, unpack
 from lightning_det.objects.rngs import Rngs, digest, global_rngs
+from lightning_det.objects.shadowing import overriding
 
 END = object()  # what `PassReader.pull` gives after the last batch
 
@@ -56,6 +57,7 @@ class PassReader:
         self._rngs_at_start = stream.state.rngs()
         self._lane = Lane(global_rngs(stream.surroundings.seeds().device), keys)
         self.global_rngs_at_end: dict[str, int] = {}  # the digests of the copies that the pass has drawn from
+        self._drawn_by_samples: Rngs | None = None  # the global rngs that the first batch's samples drew from
         self._pass_numbers = [workers.begin_pass() for workers in stream.workers]
 
         kept = stream.batches_to_confirm + _FETCHED_AHEAD + 1
@@ -121,7 +123,8 @@ class PassReader:
         if "state" in self._to_load:
             load = partial(stream.source.load_state_dict, unpack(self._to_load["state"]))
             self._load_effects = LoadEffects(stream.state, load, self._unset)
-        self._batches = iter(stream.loader)
+        with self._noting_draws_before_collation():
+            self._batches = iter(stream.loader)
         if "state" in self._to_load:  # after `iter`, which must draw what it drew at the pass's start
             set_packed_states(stream.state.rngs() | self._lane.rngs, self._to_load["generators"])
         batch = next(self._batches, END)
@@ -132,8 +135,23 @@ class PassReader:
         stream.threads = {thread for thread in stream.threads if thread.is_alive()} | new_threads
         if any(map(_may_draw, stream.threads)):
             # Switching a generator under such a thread would repeat its draws, or hand it the model's.
-            stream.draws_in_threads |= self._lane.keep_drawn(stand_ins=stream.is_training)
+            drawn = self._lane.used_on_host() if self._drawn_by_samples is None else self._drawn_by_samples
+            self._lane.keep(drawn, stand_ins=stream.is_training)
+            stream.draws_in_threads |= bool(drawn)
         return batch
+
+    def _noting_draws_before_collation(self) -> AbstractContextManager[None]:
+        """A DataLoader collates in the thread that iterates it, so no thread of the stream makes those draws."""
+        loader = self._stream.loader
+        if self._stream.source is loader:
+            return nullcontext()
+
+        def collate(users_collate: Callable[[Any], Any], samples: Any) -> Any:
+            if self._drawn_by_samples is None:
+                self._drawn_by_samples = self._lane.used_on_host()
+            return users_collate(samples)
+
+        return overriding(loader, collate_fn=collate)
 
     def _keep_own_state(self) -> None:
         state = self._poller.poll()
