@@ -76,7 +76,7 @@ $(VENV)/libraries/ready: requirements-libraries.txt requirements-libraries-no-de
 	touch $@
 
 test-libraries: $(VENV)/libraries/ready
-	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -m libraries tests/libraries tests/diagnose/test_guard.py
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -m libraries tests/libraries tests/transformers tests/diagnose/test_guard.py
 
 $(VENV)/deepspeed/ready: | $(VENV)/ready
 	DS_BUILD_OPS=0 $(BIN)/pip install -q --upgrade --no-deps --no-build-isolation --target $(@D) \

@@ -19,6 +19,7 @@ from benchmarks import (
     shared_card,
     steps,
     summation,
+    transformers_host,
     user_state,
     zoo_steps,
 )
@@ -26,6 +27,7 @@ from benchmarks import (
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
     "loop": loops.against_the_callback,
+    "attach": transformers_host.against_the_callback,
     "cpu-fingerprint": fingerprint.on_host,
     "cpu-metrics": partial(metrics.measure, "cpu"),
     "large-data": large_data.large_data,

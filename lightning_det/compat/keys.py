@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lightning_det.data.keying import KeyRules
 
-_VERSION_2 = KeyRules(training_rngs_count_passes=False, streams_can_seed_by_rank=False)
+_VERSION_2 = KeyRules(training_rngs_count_passes=False, streams_can_seed_by_rank=False, remade_rngs_are_keyed=False)
 _VERSION_1 = replace(
     _VERSION_2,
     late_rngs_differ_by_loader=False,

@@ -43,7 +43,11 @@ class KeyedBatches(Dataset):
         known = self._private
         self._private = self._search.rngs(self.roots())
         # A generator that the dataset made on first use has served this batch without a key.
-        return batch if self._private.keys() <= known.keys() else self._load(*task)
+        if keys.seeds.rules.remade_rngs_are_keyed:
+            has_new = any(known.get(name) is not rng for name, rng in self._private.items())
+        else:
+            has_new = not self._private.keys() <= known.keys()
+        return self._load(*task) if has_new else batch
 
     def _load(self, keys: PassKeys, number: int, indices: Any) -> Any:
         shared = keys.global_rngs()

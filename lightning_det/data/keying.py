@@ -19,6 +19,8 @@ class KeyRules:
     late_rngs_differ_by_loader: bool = True
     # A generator that a sampler makes on first use is saved with the sampler, and is not reseeded in each pass.
     late_sampler_rngs_are_unkeyed: bool = True
+    # A generator that takes another's place on first use, as in a new process, is keyed like one that is new.
+    remade_rngs_are_keyed: bool = True
     # Loaders that share one `generator=` object get different orders, as they do without this package.
     shared_rng_gives_separate_orders: bool = True
     # `val_dataloader()` runs under another key than `train_dataloader()`.

@@ -156,7 +156,8 @@ class LoaderGroup:
     def restore_keys(self, stored: dict[str, dict[str, int]], seeded_anew: Collection[int] = ()) -> None:
         """`seeded_anew` has the ids of generators that the script has seeded or built for the next pass already."""
         known = self.surroundings.rng_keys
-        rngs = self.keyed_rngs()
+        # A generator that is made on first use has no key in the whole run, though a resume may have restored it.
+        rngs = {name: rng for name, rng in self.keyed_rngs().items() if name in known.keys or name in stored["keys"]}
         known.load(stored["keys"], stored["passes"])
         known.enrol(rngs)
         if known.passes:

@@ -14,7 +14,7 @@ from lightning_det.objects.holders import hide_attributes
 from lightning_det.objects.owners import is_defined_in, is_from
 from lightning_det.ranks.distributed import DistributedRanks
 from lightning_det.ranks.group import SingleProcess
-from lightning_det.transformers.names import BOOKKEEPING, SET_BY_SAVING, TRL_BOOKKEEPING
+from lightning_det.transformers.names import BOOKKEEPING, SET_BY_GENERATING, SET_BY_SAVING, TRL_BOOKKEEPING
 from lightning_det.transformers.position import TrainerPosition
 
 if TYPE_CHECKING:
@@ -91,7 +91,8 @@ class TransformersHost(Host):
 
     def is_own_change(self, change: Change) -> bool:
         holder = change.place.attribute_of
-        return bool(holder and hasattr(holder.kind, "save_pretrained")) and change.place.key in SET_BY_SAVING
+        is_of_configuration = bool(holder and hasattr(holder.kind, "save_pretrained"))
+        return change.place.key in SET_BY_GENERATING or (is_of_configuration and change.place.key in SET_BY_SAVING)
 
     def saves_root(self, name: str) -> bool:
         return name != "train_dataloader"

@@ -7,6 +7,7 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.core.messages import Messages
+from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options, Policy
 from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import PRIVATE_FOLDER
@@ -76,13 +77,15 @@ class Attached:
     def __init__(self, trainer: "Trainer", options: Options) -> None:
         self.report = Report()
         self.options = options
+        self.observer = HookObserver()  # `check` and `replay` put theirs here
+        self.training: Training | None = None  # while one runs
         self._trainer = trainer
         self._messages = Messages(trainer.is_world_process_zero())
         check_version(trainer, self._messages)
         refuse_xla(trainer.args.device)
         self._apply_mode()
         vars(trainer)["_lightning_det"] = self
-        vars(trainer)["train"] = update_wrapper(partial(self._train, trainer.train), trainer.train)
+        vars(trainer)["train"] = update_wrapper(partial(self.train, trainer.train), trainer.train)
 
     def _apply_mode(self) -> None:
         options = self.options
@@ -90,7 +93,8 @@ class Attached:
         os.environ[CUBLAS] = mode.workspace  # the Trainer has moved the model to its GPU, which is not yet too late
         mode.apply()
 
-    def _train(self, stock: Any, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+    def train(self, stock: Any, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Takes the place of the trainer's `train`, which is `stock`."""
         trainer = self._trainer
         if resume_from_checkpoint:
             resume_from_checkpoint = whole_checkpoint(resume_from_checkpoint, trainer.args.output_dir, self._messages)
@@ -103,5 +107,10 @@ class Attached:
         self.report = Report()
         # The Trainer pushes all of its output folder to the Hub, except names that begin with an underscore.
         ledger_dir = self.options.ledger_dir or os.path.join(self._trainer.args.output_dir, PRIVATE_FOLDER)
-        training = Training(self._trainer, replace(self.options, ledger_dir=ledger_dir), self.report)
-        return training.run_loop(partial(stock, *arguments, **options))
+        self.training = Training(
+            self._trainer, replace(self.options, ledger_dir=ledger_dir), self.report, self.observer
+        )
+        try:
+            return self.training.run_loop(partial(stock, *arguments, **options))
+        finally:
+            self.training = None

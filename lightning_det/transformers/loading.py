@@ -34,6 +34,7 @@ class Loading:
         self._reads_again = is_dispatcher(loader) and run.ranks.size > 1
         self._at_pass_start: dict[str, Any] | None = None
         self._skipped = 0
+        self._stored_keys: dict[Any, Any] = {}  # until an evaluation makes its loader
 
     @property
     def has_ended(self) -> bool:
@@ -42,6 +43,11 @@ class Loading:
 
     def _consumed(self) -> int:
         return self._position.steps_in_epoch * self._trainer.args.gradient_accumulation_steps
+
+    def pulls_of(self, batch: int) -> range:
+        """Where that batch of the present step lies in the pass. Nothing is known of a dispatched one."""
+        number = self._consumed() - self._trainer.args.gradient_accumulation_steps + batch
+        return range(0) if self._reads_again else range(number, number + 1)
 
     def begin_epoch(self) -> None:
         """Does what the Trainer does to its loader. Called before a restore, which needs the loader in its group."""
@@ -80,18 +86,24 @@ class Loading:
             yield
             return
         run = self._run
-        group = self._group_of_evaluation(number)
+        group = run.data.slots.get(number) or run.data.add_group(number, VAL)
+        group.left_alone = run.data.slots.training_rngs
         run.data.give(number, inner)
+        if number in self._stored_keys:
+            group.restore_keys(self._stored_keys.pop(number))
+        self._unkey_late_rngs(group)
         group.surroundings.at_validation_start = run.seeding.digests()
         group.open(run.validations.moment, run.seeding.digests)
         with reading_from(loader, group.batches):
             yield
 
-    def _group_of_evaluation(self, number: int) -> LoaderGroup:
-        data = self._run.data
-        if number not in data.slots:
-            data.add_group(number, VAL).left_alone = data.slots.training_rngs
-        return data.slots[number]
+    def _unkey_late_rngs(self, group: LoaderGroup) -> None:
+        """A generator that training made on first use has a state that depends on the batch at which it began."""
+        of_training = self._group.keyed_rngs()
+        late = {id(of_training[name]) for name in of_training.keys() - self._group.surroundings.rng_keys.keys.keys()}
+        for name, rng in group.keyed_rngs().items() if late else ():
+            if id(rng) in late:
+                group.surroundings.rng_keys.keys.pop(name, None)
 
     def state_at(self, point: Point) -> dict[str, Any]:
         if self._position.left != "steps":
@@ -100,7 +112,7 @@ class Loading:
             position = self._at_pass_start or self._group.stored_position(self._consumed())
         return {
             "position": position,
-            "keys": {slot: group.stored_keys() for slot, group in self._run.data.slots.items()},
+            "keys": {slot: group.stored_keys() for slot, group in self._run.data.slots.items()} | self._stored_keys,
             "generators": self._group.stored_rngs(),
         }
 
@@ -108,9 +120,8 @@ class Loading:
         run = self._run
         assert run.resume
         self._group.restore_rngs(state["generators"], run.rngs.held())
-        for slot, keys in state["keys"].items():
-            group = self._group if slot == TRAIN else self._group_of_evaluation(slot)
-            group.restore_keys(keys)
+        self._stored_keys = dict(state["keys"])
+        self._group.restore_keys(self._stored_keys.pop(TRAIN))
         run.data.restore_position(self._group, state["position"], self._position.epoch)
         if self._position.left == "steps":
             self._skipped = self._consumed() if self._reads_again else 0

@@ -19,6 +19,7 @@ OVERRIDDEN = (
     "_save_checkpoint",
     "_save_rng_state",
     "_load_rng_state",
+    "_finalize_training",
 )
 
 # The Trainer saves these attributes itself, builds them anew, or only logs them. All others are the user's state.
@@ -30,6 +31,8 @@ BOOKKEEPING = (
 )
 # `save_pretrained` writes these into the model's configuration.
 SET_BY_SAVING = ("dtype", "architectures")
+# TRL switches checkpointing off and on around each generation, which puts new functions into the layers.
+SET_BY_GENERATING = ("_gradient_checkpointing_func",)
 # TRL's trainers gather what they log next in these.
 TRL_BOOKKEEPING = ("_metrics", "_logs")
 

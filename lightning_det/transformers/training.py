@@ -3,6 +3,7 @@
 The overrides stand in the order of their calls. Each gets the method that it overrides as `stock`.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_det.core.entry import Entry, any_rank_in, named
+from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options
 from lightning_det.core.run import Run
 from lightning_det.data.accelerate import inner_loader
@@ -41,7 +43,9 @@ class Training:
     _checkpoints: Checkpoints
     _stopping: Stopping
 
-    def __init__(self, trainer: "Trainer", options: Options, report: Report) -> None:
+    def __init__(self, trainer: "Trainer", options: Options, report: Report, observer: HookObserver) -> None:
+        self.checkpoint: str | None = None  # that was loaded
+        self._observer = observer
         self._trainer = trainer
         self._options = options
         self._report = report
@@ -52,9 +56,12 @@ class Training:
         self._batches: Iterator[Any] = iter(())
         self._steps_per_epoch = 0
         self._is_in_step = False
+        self._batches_in_step = 0  # those begun
         self._has_begun_epochs = False
+        self._has_trained = False
 
     def run_loop(self, loop: Callable[[], Any]) -> Any:
+        self._observer.on_setup()
         try:
             with self._until_end:
                 self._override(
@@ -86,6 +93,7 @@ class Training:
         self._position.steps = self._trainer.state.global_step
         if not checkpoint:
             return start
+        self.checkpoint = os.fspath(checkpoint)
         entry = read_entry(checkpoint)
         if reason := why_not_exact(self._trainer, entry):
             self._inexact = f"this resume from the {named(checkpoint)} is the Trainer's own, and not exact: {reason}"
@@ -133,6 +141,7 @@ class Training:
             _maybe_log_save_evaluate=self._maybe_log_save_evaluate,
             _evaluate=self._evaluate,
             _save_checkpoint=self._checkpoints.save,
+            _finalize_training=self._finalize_training,
         )
         self._override(trainer.accelerator, backward=self._backward)
         self._override(
@@ -151,6 +160,9 @@ class Training:
         if self._inexact:
             run.ledger.compare_nothing(self._inexact)
             run.ledger.agree()
+        run.observers.append(self._observer)
+        self._observer.on_training_start()
+        self._observer.on_training_data(run.data.slots[run.host.training_slot])
         return control
 
     # An epoch.
@@ -201,18 +213,26 @@ class Training:
         if batches:
             self.run.before_batch()
             self._position.begin_step()
+            self._observer.on_batch_start(batches)
             self.run.steps.begin()
             self._is_in_step = True
+            self._has_trained = True
+            self._batches_in_step = 0
         return batches, items
 
     def _training_step(self, stock: Stock, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         steps = self.run.steps
+        self._batches_in_step += 1
         steps.take_batch(inputs)
         loss = stock(model, inputs, *arguments, **options)
-        steps.take_output(loss, is_new_loss=False, ran_backward=False)
+        window = self._trainer.current_gradient_accumulation_steps  # by which the Trainer has divided the loss
+        steps.take_output(loss * window if window > 1 else loss, is_new_loss=False, ran_backward=False)
         if self._trainer.accelerator.sync_gradients:  # before the clipping, which would spread a difference to all
             steps.take_gradients(self._host.optimizers()[0])
         return loss
+
+    def pulls_of_batch(self) -> range:
+        return self._loading.pulls_of(self._batches_in_step - 1)
 
     def _backward(self, stock: Stock, loss: torch.Tensor, **options: Any) -> Any:
         self.run.steps.take_loss(loss)
@@ -238,6 +258,7 @@ class Training:
             position.left = "end"
         with self._checkpoints.between_steps():
             log_evaluate_and_save()
+            self._observer.on_batch_end()
             if self._stopping.is_due():
                 if not self._checkpoints.has_saved_here:
                     trainer.control.should_save = True
@@ -285,10 +306,12 @@ class Training:
             self.run.validating(self._position.left),
             overriding(self._trainer, evaluation_loop=evaluation_loop),
         ):
+            self._observer.on_validation_start()
             metrics = stock(*arguments, **options)
+            self._observer.on_validation_end()
         if is_recorded:
             digests = {name: digest for each in outputs for name, digest in each.items() if not name.endswith("_time")}
-            self.run.steps.take_validation(digests, len(outputs))  # type: ignore[arg-type]
+            self.run.steps.take_validation(digests, len(outputs))
         return metrics
 
     def _is_evaluation_forced(self) -> bool:
@@ -296,6 +319,14 @@ class Training:
         state = self._trainer.state
         is_by_steps = self._trainer.args.eval_strategy == "steps"
         return self._position.is_at_limit and is_by_steps and state.global_step % state.eval_steps != 0
+
+    # The end.
+
+    def _finalize_training(self, stock: Stock, *arguments: Any, **options: Any) -> Any:
+        if self._has_trained:
+            self._observer.on_training_end()
+        self._observer.on_run_end()
+        return stock(*arguments, **options)
 
 
 def _has_run_out(callback: Any) -> bool:

@@ -7,6 +7,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import sys
 import tempfile
 import traceback
 import warnings
@@ -27,9 +28,13 @@ class RunFailed(Exception):
 
 
 class Launcher:
+    def __init__(self, script=run_rank):
+        """`script` runs a program on one rank, under some host."""
+        self._script = script
+
     def __enter__(self):
         self._connection, theirs = multiprocessing.Pipe()
-        self._server = Job(1, _serve, theirs)
+        self._server = Job(1, _serve, theirs, self._script)
         theirs.close()
         return self
 
@@ -46,28 +51,34 @@ class Launcher:
         return outcome
 
 
-def _serve(connection):
+def _serve(connection, script):
     multiprocessing.set_start_method("fork", force=True)  # for the loaders' workers too
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        run_rank(Program(saves=True), None, 0, Path(folder), 0)
+        script(Program(saves=True), None, 0, Path(folder), 0)
+    forget_accelerates_ranks()
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
     gc.freeze()  # or each child's first collection would copy every page
     while True:
         request = connection.recv()
         with tempfile.TemporaryDirectory() as folder:
-            outcome = _run(*request, Path(folder))
+            outcome = _run(script, *request, Path(folder))
         connection.send(outcome)
 
 
-def _run(program, callback, seed, folder):
+def forget_accelerates_ranks():
+    if accelerate := sys.modules.get("accelerate"):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def _run(script, program, callback, seed, folder):
     port, ranks = free_port(), {}
     for rank in range(program.ranks):
         receiver, sender = multiprocessing.Pipe(duplex=False)
         ranks[receiver] = multiprocessing.Process(
-            target=_rank, args=(sender, port, program, callback, seed, folder, rank)
+            target=_rank, args=(sender, port, script, program, callback, seed, folder, rank)
         )
         ranks[receiver].start()
         sender.close()
@@ -91,11 +102,11 @@ def _run(program, callback, seed, folder):
             receiver.close()
 
 
-def _rank(sender, port, program, callback, seed, folder, rank):
+def _rank(sender, port, script, program, callback, seed, folder, rank):
     if program.ranks > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
         os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0", WORLD_SIZE=str(program.ranks))
     try:
-        sender.send(run_rank(program, callback, seed, folder, rank))
+        sender.send(script(program, callback, seed, folder, rank))
     except BaseException:
         sender.send(RunFailed(traceback.format_exc()))

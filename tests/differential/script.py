@@ -15,7 +15,7 @@ _COUNTED_HOOKS = (
 )
 
 
-class _Witness:
+class Witness:
     """Notes what the module sees."""
 
     def __init__(self, rank, tally):
@@ -93,7 +93,7 @@ def _module(program, witness, make_data):
     return Module()
 
 
-def _seed(program, seed):
+def seed_script(program, seed):
     if program.seeding == "by hand":
         for seed_global in SEED_GLOBAL.values():
             seed_global(seed)
@@ -125,7 +125,7 @@ def _trainer(program, callback, folder):
 
 def run_rank(program, callback, seed, folder, rank):
     tally = Tally(folder / f"calls{rank}", rank)
-    witness = _Witness(rank, tally)
+    witness = Witness(rank, tally)
     own_seed = seed + rank * program.seeds_by_rank
 
     def make_data(stage):
@@ -134,12 +134,12 @@ def run_rank(program, callback, seed, folder, rank):
     module, data = _module(program, witness, make_data), []
     if program.built == "once":
         # Under a seed of its own, or the first fit would start further into the script's numbers than the others.
-        _seed(program, own_seed + 500)
+        seed_script(program, own_seed + 500)
         data = [make_data("train"), make_data("val")]
     for fit in range(1 + len(program.later_fits)):
         witness.fit = fit
         if (offset := program.seed_offset(fit)) is not None:
-            _seed(program, own_seed + offset)
+            seed_script(program, own_seed + offset)
         if program.built == "each fit":
             data = [make_data("train"), make_data("val")]
         trainer = _trainer(program, callback, folder / f"fit{fit}")

@@ -13,7 +13,8 @@ def _has_gone_past_a_checkpoint(folder, earlier_segments):
     """A segment's first part begins at its start, and each later one at a checkpoint."""
     parts = [part for part in folder.rglob("*.ledger") if part.parents[1] not in earlier_segments]
     later = [part for part in parts if not part.stem.endswith("-0")]
-    return any(folder.rglob("last.ckpt")) and any(part.stat().st_size > _BYTES_OF_SOME_STEPS for part in later)
+    has_checkpoint = any(folder.rglob("last.ckpt")) or any(folder.rglob("trainer_state.json"))
+    return has_checkpoint and any(part.stat().st_size > _BYTES_OF_SOME_STEPS for part in later)
 
 
 def _output_until_killed(command, folder, variables):
@@ -29,7 +30,7 @@ def _output_until_killed(command, folder, variables):
 
 
 def assert_survives_a_kill(root, *command, arguments=((), ()), **variables):
-    """The script saves `last.ckpt` below its working directory, resumes from it, and prints its final weights.
+    """The script saves a checkpoint below its working directory, resumes from it, and prints its final weights.
 
     It is started once with each of the `arguments`, and killed in all starts but the last.
     """

@@ -19,7 +19,7 @@ def pytest_ignore_collect(config):
 @pytest.fixture(scope="session", autouse=True)
 def libraries_are_imported_once(request):
     """In the server from which all jobs are forked, which also serves tests/libraries."""
-    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     folders = (Path(__file__).parent, Path(__file__).parents[1] / "libraries")
     modules = {item.module.__name__ for item in request.session.items if item.path.parent in folders}
     multiprocessing.set_forkserver_preload([*IMPORTED_BY_TRAINING, *sorted(modules)])

@@ -1,4 +1,4 @@
-"""Small programs for the Trainer. Each takes the training arguments, and builds a trainer whose epochs have 10 steps."""
+"""Small programs for the Trainer. Each takes the arguments, and builds a trainer whose epochs have 10 steps."""
 
 import random
 

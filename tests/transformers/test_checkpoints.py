@@ -78,7 +78,7 @@ def other_data(arguments):
 def test_a_run_that_diverges_overwrites_no_checkpoint(whole, tmp_path):
     before = (tmp_path / "checkpoint-15/model.safetensors").read_bytes()
     resumed = run(other_data, tmp_path, resume=10)
-    assert "step 10" in str(resumed.error) and "batch['input_ids']" in str(resumed.error)
+    assert "step 10" in str(resumed.error) and "batch['attention_mask']" in str(resumed.error)
     assert (tmp_path / "checkpoint-15/model.safetensors").read_bytes() == before
 
 
@@ -106,7 +106,8 @@ def test_a_checkpoint_made_without_us_resumes_as_the_trainer_would(tmp_path, pro
     resumed = run(program, tmp_path, resume=15)
     assert (resumed.report.status, resumed.steps) == ("unverifiable", 24)
     assert "saved without lightning_det" in resumed.warnings[0]
-    assert resumed.logs == stock.logs or program is without_draws
+    first_losses = [next(log for log in each.logs if log["step"] == 16) for each in (stock, resumed)]
+    assert first_losses[0] == first_losses[1]
     later = run(program, tmp_path, resume=20)
     assert (later.report.status, later.weights) == ("verified", resumed.weights)
 

@@ -29,7 +29,7 @@ def test_attach_takes_the_callbacks_options():
 
 def test_the_callback_names_attach(trainer):
     with pytest.raises(TypeError, match=r"lightning_det\.attach\(trainer\)"):
-        transformers.Trainer(trainer.model, trainer.args, callbacks=[Deterministic()])
+        transformers.Trainer(trainer.model, trainer.args, eval_dataset=[], callbacks=[Deterministic()])
     trainer.add_callback(Deterministic())
     with pytest.raises(TypeError, match=r"lightning_det\.attach\(trainer\)"):
         trainer.train()

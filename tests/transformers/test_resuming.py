@@ -121,6 +121,22 @@ def with_seeded_collator(arguments):
     return masked(arguments, data_collator=collator(seed=7))
 
 
+class Cropped(torch.utils.data.Dataset):
+    def __init__(self, count):
+        self.rows = rows(count)
+        self.dice = random.Random(count)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return {"input_ids": self.rows[index]["input_ids"][self.dice.randrange(4) :]}
+
+
+def with_private_generators(arguments):
+    return masked(arguments, train_dataset=Cropped(40), eval_dataset=Cropped(8))
+
+
 class Averaging(transformers.Trainer):
     """Its loss depends on numbers and on a generator of its own."""
 
@@ -192,6 +208,7 @@ class OwnLoader(transformers.Trainer):
         with_lora,
         translating,
         with_seeded_collator,
+        with_private_generators,
         with_counts,
         with_curriculum,
         with_short_epoch,
@@ -202,6 +219,10 @@ class OwnLoader(transformers.Trainer):
 )
 def test_programs(tmp_path, program):
     assert_resumes(tmp_path, program)
+
+
+def test_a_first_evaluation_after_the_checkpoint_has_its_draws(tmp_path):
+    assert_resumes(tmp_path, with_seeded_collator, (5,), arguments={"eval_steps": 8})
 
 
 def test_workers_get_the_collator_as_their_epoch_began(tmp_path):

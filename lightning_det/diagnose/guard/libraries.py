@@ -17,7 +17,7 @@ _Choice = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 def divert_libraries(operations: Operations) -> None:
     libraries = _Libraries(operations)
-    for name in ("torch", "safetensors", "pyarrow", "h5py", "sqlite3"):
+    for name in ("torch", "safetensors", "tokenizers", "pyarrow", "h5py", "sqlite3"):
         imports.when_imported(name, partial(_adjust, getattr(libraries, name)), ExitStack())
 
 
@@ -95,6 +95,11 @@ class _Libraries:
     def safetensors(self, safetensors: ModuleType) -> None:
         _divert(safetensors, "serialize_file", 1, "filename", self._written)
         _divert(safetensors, "safe_open", 0, "filename", self._read)
+
+    def tokenizers(self, tokenizers: ModuleType) -> None:
+        _divert(tokenizers.Tokenizer, "save", 1, "path", self._written)
+        _divert(tokenizers.Tokenizer, "from_file", 0, "path", self._read)
+        tokenizers.Tokenizer.from_file = staticmethod(tokenizers.Tokenizer.from_file)
 
     def pyarrow(self, pyarrow: ModuleType) -> None:
         """Hugging Face's datasets writes its cache through Python, and reads it back with `memory_map`."""

@@ -16,6 +16,7 @@ from lightning_det.diagnose.inside.process import folders_of, present_job
 # Lightning is joined through its entry point instead.
 _JOINING_FILES = {
     "lightning_det.loop.interface": "join_loop",
+    "transformers.trainer": "join_transformers",
 }
 
 

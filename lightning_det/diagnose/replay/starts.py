@@ -9,6 +9,7 @@ from lightning_det.core.entry import segment_of
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.checkpoints import SHARDED_FILE, Checkpoint, load_checkpoint
 from lightning_det.diagnose.stored.ledgers import Folder, History
+from lightning_det.diagnose.stored.transformers import ENTRY_FILE
 
 # These limits stop a search that runs into a dataset's folder. A missed checkpoint only makes the replay longer.
 _MOST_ENTRIES = 50_000
@@ -81,7 +82,7 @@ def _candidates(places: Sequence[str]) -> Iterator[Folder]:
             except Exception:  # the folder is missing or unreadable, and each remote store has its own exceptions
                 continue
             seen.add(str(place))
-            if files is None or SHARDED_FILE in files:
+            if files is None or SHARDED_FILE in files or ENTRY_FILE in files:
                 yield place
                 continue
             budget -= 1 + len(files)

@@ -25,9 +25,9 @@ _SEED_FIRST = (
 _SEED_OWN = "Give it a seed where it is made, as in np.random.default_rng(42) or torch.Generator().manual_seed(42)."
 _OUTSIDE = "the clock, os.urandom, a generator made without a seed, or code that PyTorch does not see"
 _KEEP = (
-    "Name such an attribute of the module in Deterministic(track=[...]). "
-    "Or keep it in a buffer, derive it from global_step, or save and load it: in on_save_checkpoint and "
-    "on_load_checkpoint of the module, or in state_dict and load_state_dict of a callback or a data module."
+    "Name such an attribute in the option track=[...]. Or keep it in a buffer, derive it from global_step, or save "
+    "and load it: under Lightning, in on_save_checkpoint and on_load_checkpoint of the module, or in state_dict and "
+    "load_state_dict of a callback or a data module."
 )
 
 

@@ -14,8 +14,9 @@ from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.inert import load_inertly, stand_in_within
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
 from lightning_det.diagnose.stored.loops import parts_of_loop, weights_of_loop
+from lightning_det.diagnose.stored.transformers import ENTRY_FILE, LAST_FILE, tensors_in
 from lightning_det.ledger.state_digests import stored_tags
-from lightning_det.ledger.store import DEFAULT_FOLDER
+from lightning_det.ledger.store import DEFAULT_FOLDER, PRIVATE_FOLDER
 
 # The file of a sharded checkpoint in which Lightning puts everything but the tensors.
 SHARDED_FILE = "meta.pt"
@@ -27,10 +28,11 @@ class Checkpoint:
     contents: dict[str, Any]
     entry: Entry
     is_of_loop: bool = False
+    is_of_transformers: bool = False
 
     @property
-    def is_folder(self) -> bool:
-        return self.place.fs.isdir(self.place.root)
+    def is_sharded(self) -> bool:
+        return not self.is_of_transformers and self.place.fs.isdir(self.place.root)
 
     @property
     def ranks(self) -> dict[int, RankEntry]:
@@ -53,6 +55,14 @@ class Checkpoint:
                 "batches": saved["step"],
                 "batches_in_epoch": saved["batches_in_pass"],
                 "phase": "inside a pass" if saved["is_in_pass"] else "outside any pass",
+            }
+        if self.is_of_transformers:
+            return {
+                "step": saved["steps"],
+                "epoch": saved["epoch"],
+                "batches": saved["steps"],
+                "batches_in_epoch": saved["steps_in_epoch"],
+                "phase": "after an epoch" if saved["left"] == "nothing" else "after a step",
             }
         batches = saved["progress"]["epoch_loop.batch_progress"]
         return {
@@ -95,6 +105,7 @@ class Checkpoint:
         # A ledger of the same run may have been copied along with each checkpoint, so the nearest comes first.
         for folder in (*given, *above, Folder(".")):
             yield folder.child(DEFAULT_FOLDER)
+            yield folder.child(PRIVATE_FOLDER)
             if folder in given:
                 yield folder
         for folder in above[:2]:
@@ -144,8 +155,20 @@ def _require_whole(checkpoint: Checkpoint) -> None:
 
 
 def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") -> Checkpoint:
+    if place.name == ENTRY_FILE and LAST_FILE in place.parent.listing():
+        place = place.parent
+    files = place.listing() if place.fs.isdir(place.root) else []
+    if ENTRY_FILE in files and LAST_FILE not in files:
+        raise CannotTellError(f"{place} is half written: it lacks {LAST_FILE}. Give the checkpoint before it.")
+    if LAST_FILE in files and ENTRY_FILE not in files:
+        raise CannotTellError(
+            f"{place} is a foreign checkpoint: it was saved without lightning_det, or with save_only_model, so it "
+            "has no fingerprints and no ledger. Call lightning_det.attach(trainer) before you train."
+        )
     try:
-        contents = read_contents(place, trust=trust, device=device)
+        contents = read_contents(place.child(ENTRY_FILE) if ENTRY_FILE in files else place, trust=trust, device=device)
+        if ENTRY_FILE in files and device != "meta":
+            contents |= tensors_in(place)
     except PermissionError as error:
         raise CannotTellError(f"cannot read {place}: {error.strerror}.") from error
     except Exception as error:  # a damaged file can raise any exception
@@ -165,7 +188,9 @@ def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") 
         if is_ours and device != "meta" and (kind := stand_in_within(_compared_parts(contents))):
             raise CannotTellError(untrusted(place, kind))
         if is_ours and (entry := entry_in(contents, place)):
-            checkpoint = Checkpoint(place, contents, entry, is_of_loop=bool(of_loop))
+            checkpoint = Checkpoint(
+                place, contents, entry, is_of_loop=bool(of_loop), is_of_transformers=ENTRY_FILE in files
+            )
             _require_whole(checkpoint)
             if of_loop and device != "meta":
                 contents["state_dict"] = weights_of_loop(whole, checkpoint.tags("param"))

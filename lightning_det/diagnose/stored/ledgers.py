@@ -12,7 +12,7 @@ from lightning_det.ledger.codec import PART_NAME, DamagedError, decode_header
 from lightning_det.ledger.header import Header
 from lightning_det.ledger.reader import BYTES_FOR_HEADER, UnreadableError, divergence_mark, read_header, read_part
 from lightning_det.ledger.record import END, Record, When
-from lightning_det.ledger.store import DEFAULT_FOLDER, Segment, Store, without_password
+from lightning_det.ledger.store import DEFAULT_FOLDER, PRIVATE_FOLDER, Segment, Store, without_password
 
 _RANK_FOLDER = re.compile(r"rank(\d+)")
 
@@ -254,7 +254,7 @@ def trees_at(place: Folder) -> list[Tree]:
         return [_tree_around(branch)]
     if tree := tree_in(place):
         return [tree]
-    for store in (place.child(DEFAULT_FOLDER), place):
+    for store in (place.child(DEFAULT_FOLDER), place.child(PRIVATE_FOLDER), place):
         runs = (tree_in(child, child.name if child.child(child.name).parts() else None) for child in store.children())
         if trees := list(filter(None, runs)):
             return trees

@@ -24,7 +24,7 @@ def _stored(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     contents = checkpoint.contents
     # Lightning's WeightAveraging stores the average as the model, and the live weights beside it.
     state = contents.get("current_model_state") or contents.get("state_dict", {})
-    for name, value in stored_shards(checkpoint.place) if checkpoint.is_folder else state.items():
+    for name, value in stored_shards(checkpoint.place) if checkpoint.is_sharded else state.items():
         if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
             yield without_wrappers(name), value
 
@@ -62,12 +62,12 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
         for is_copy, tensors in ((True, copies), (False, _stored(checkpoint))):
             for name, value in tensors:
                 tags = {tag_of(name, fingerprint(value))}
-                if are_shards and not tags <= known_tags and not checkpoint.is_folder and value.dim():
+                if are_shards and not tags <= known_tags and not checkpoint.is_sharded and value.dim():
                     tags = {tag_of(name, fingerprint(shard)) for shard in value.chunk(len(snapshots))}
                 if tags <= known_tags:
                     found |= tags
                     intact[name] = None
-                    memory.add(None if checkpoint.is_folder else _memory_of(value))
+                    memory.add(None if checkpoint.is_sharded else _memory_of(value))
                 elif is_copy or name not in superseded:
                     untagged[name] = _memory_of(value)
     except Exception as error:  # a damaged shard can raise any exception
@@ -75,11 +75,13 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
     # A tied weight is stored under each of its names, and tagged under the first.
     unknown = [name for name, place in untagged.items() if place not in memory]
     may_be_tagged = bool(not ledger_names and known_tags - found)
+    if may_be_tagged and unknown and checkpoint.is_of_transformers:  # it stores some tensors under other names
+        return _verdict("unknown", f"without the ledger, it is unknown whether {some(unknown)} were altered or renamed")
     altered = [name for name in untagged if name in ledger_names or (may_be_tagged and name in unknown)]
     if altered and are_shards and not parameters & found:
         return _verdict("unknown", "the ranks fingerprinted shards that are split differently from the stored tensors")
     if not are_shards:
-        altered += _altered_optimizer_state(checkpoint, [*intact, *untagged])
+        altered += _altered_optimizer_state(checkpoint, [*intact, *untagged, *sorted(ledger_names - intact.keys())])
     if altered:
         return _verdict("different", f"do not match their fingerprints: {some(altered)}", altered)
     if may_be_tagged and untagged:

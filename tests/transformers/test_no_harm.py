@@ -1,0 +1,54 @@
+"""`attach` may change which random numbers are drawn, but not how they are shared, nor what is called."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+
+from lightning_det import attach
+from tests.differential import hugging_face
+from tests.differential.effort import looking_at
+from tests.differential.generation import DATASETS, programs
+from tests.differential.launcher import Launcher
+from tests.differential.oracle import BecameEqual, harms
+from tests.differential.program import Program
+
+pytestmark = pytest.mark.libraries
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    with Launcher(hugging_face.run_rank) as started:
+        yield started
+
+
+def as_the_trainer_allows(program):
+    """It has one loader in each stage, no sanity check and no hooks for data. Accelerate wants batches with a size."""
+    loaders = {
+        stage: tuple(replace(each, sampler=each.sampler.replace("batches", "iterator")) for each in given[:1])
+        for stage, given in (("train", program.train), ("val", program.val))
+    }
+    built = "once" if program.built == "once" else "each fit"
+    return replace(program, **loaders, built=built, sanity_check=False, seeding="by hand")
+
+
+@pytest.mark.parametrize("datasets", DATASETS)
+def test_a_program_means_the_same_when_attached(launcher, datasets):
+    @looking_at(8, share=1 / len(DATASETS))
+    @given(programs(DATASETS[datasets]).map(as_the_trainer_allows))
+    def check(program):
+        if found := harms(launcher, program, attach):
+            raise type(found[0])(f"{found[0]}\n{program!r}")
+
+    check()
+
+
+def seeding_each_step(trainer):
+    stock = trainer.training_step
+    trainer.training_step = lambda *arguments: (torch.manual_seed(0), stock(*arguments))[1]
+
+
+def test_a_harm_is_found(launcher):
+    found = harms(launcher, Program(model_draws=True, seeding="by hand"), seeding_each_step)
+    assert BecameEqual in map(type, found)
