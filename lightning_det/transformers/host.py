@@ -12,9 +12,10 @@ from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.baseline import Change
 from lightning_det.objects.holders import hide_attributes
 from lightning_det.objects.owners import is_defined_in, is_from
+from lightning_det.objects.search import is_private_rng
 from lightning_det.ranks.distributed import DistributedRanks
 from lightning_det.ranks.group import SingleProcess
-from lightning_det.transformers.names import BOOKKEEPING, SET_BY_GENERATING, SET_BY_SAVING, TRL_BOOKKEEPING
+from lightning_det.transformers.names import BOOKKEEPING, OF_ONE_PROCESS, SET_BY_SAVING, TRL_BOOKKEEPING
 from lightning_det.transformers.position import TrainerPosition
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ def batching_of(trainer: "Trainer") -> dict[str, int]:
         "batch size": trainer._train_batch_size,
         "gradient_accumulation_steps": trainer.args.gradient_accumulation_steps,
     }
+
+
+def lies_in_collator(change: Change, trainer: "Trainer") -> bool:
+    return any(holder.identity == id(trainer.data_collator) for holder in change.place.holders)
 
 
 class TransformersHost(Host):
@@ -92,7 +97,10 @@ class TransformersHost(Host):
     def is_own_change(self, change: Change) -> bool:
         holder = change.place.attribute_of
         is_of_configuration = bool(holder and hasattr(holder.kind, "save_pretrained"))
-        return change.place.key in SET_BY_GENERATING or (is_of_configuration and change.place.key in SET_BY_SAVING)
+        if change.place.key in OF_ONE_PROCESS or (is_of_configuration and change.place.key in SET_BY_SAVING):
+            return True
+        # A generator that the collator makes on first use gets its draws from the keys, like a dataset's.
+        return change.was_unset and is_private_rng(change.value) and lies_in_collator(change, self._trainer)
 
     def saves_root(self, name: str) -> bool:
         return name != "train_dataloader"

@@ -31,8 +31,8 @@ BOOKKEEPING = (
 )
 # `save_pretrained` writes these into the model's configuration.
 SET_BY_SAVING = ("dtype", "architectures")
-# TRL switches checkpointing off and on around each generation, which puts new functions into the layers.
-SET_BY_GENERATING = ("_gradient_checkpointing_func",)
+# These belong to one process: the function that TRL renews around each generation, and a seeded collator's guard.
+OF_ONE_PROCESS = ("_gradient_checkpointing_func", "_generator_pid")
 # TRL's trainers gather what they log next in these.
 TRL_BOOKKEEPING = ("_metrics", "_logs")
 

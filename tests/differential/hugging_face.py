@@ -29,8 +29,14 @@ def _trainer(program, witness, data, folder):
         def on_epoch_begin(self, *_, **__):
             witness.begin("step", "train")
 
+    def counted(name):
+        def hook(*_, **__):
+            witness.count(name)
+
+        return hook
+
     for name in _COUNTED_HOOKS:
-        setattr(Counter, name, lambda *_, name=name, **__: witness.count(name))
+        setattr(Counter, name, counted(name))
 
     class Trainer(transformers.Trainer):
         def _loader(self, stage):
