@@ -57,6 +57,9 @@ def _trainer(program, witness, data, folder):
         def _get_num_items_in_batch(self, *_):
             return None
 
+        def floating_point_ops(self, _):
+            return 0
+
         def _see(self, stage, batch):
             witness.see(stage, 0, batch, has_order=getattr(program, stage)[0].is_map)
             if program.model_draws:

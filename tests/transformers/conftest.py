@@ -10,10 +10,10 @@ pytest.register_assert_rewrite("tests.transformers.jobs")
 IMPORTED_BY_TRAINING = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "peft"]
 
 
-def pytest_ignore_collect(config):
+def pytest_ignore_collect(collection_path, config):
     """Other targets must not need the libraries, nor wait for their imports."""
-    is_wanted = config.option.markexpr in ("libraries", "gpu") and importlib.util.find_spec("transformers")
-    return not is_wanted or None
+    suite = "gpu" if collection_path.name == "test_gpu.py" else "libraries"
+    return not (config.option.markexpr == suite and importlib.util.find_spec("transformers")) or None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import lightning_det
-from tests.support.processes import Job
+from tests.support.processes import Job, as_a_node
 
 ARGUMENTS = {
     "max_steps": 24,
@@ -62,8 +62,8 @@ class Signals(transformers.TrainerCallback):
 
 
 def _digest(model):
-    tensors = (getattr(each, "_local_tensor", each).detach().cpu().flatten() for each in model.parameters())
-    return hashlib.sha256(b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors)).hexdigest()
+    tensors = (getattr(each, "_local_tensor", each).detach().cpu().double() for each in model.parameters())
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()
 
 
 def build(plan):
@@ -80,8 +80,9 @@ def _on_rank(plan):
     torch.multiprocessing.current_process().name = "MainProcess"  # or a collator takes it for a worker
     os.setsid()
     if plan.ranks > 1:
-        rank = os.environ.get("NODE_RANK" if "NCCL_HOSTID" in os.environ else "LOCAL_RANK")
-        os.environ.update(RANK=rank, LOCAL_WORLD_SIZE="1" if "NCCL_HOSTID" in os.environ else str(plan.ranks))
+        is_a_node = "NCCL_HOSTID" in os.environ
+        rank = os.environ["NODE_RANK" if is_a_node else "LOCAL_RANK"]
+        os.environ.update(RANK=rank, LOCAL_WORLD_SIZE=str(1 if is_a_node else plan.ranks))
     trainer = build(plan)
     if plan.signal_at:
         trainer.add_callback(Signals(*plan.signal_at))
@@ -105,6 +106,8 @@ def _on_rank(plan):
 
 def start(*arguments, **options):
     plan = Plan(*arguments, **options)
+    if plan.ranks > 1 and not (ARGUMENTS | plan.arguments)["use_cpu"]:
+        return Job(plan.ranks, as_a_node, _on_rank, plan)
     return Job(plan.ranks, _on_rank, plan)
 
 
