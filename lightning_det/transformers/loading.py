@@ -12,8 +12,10 @@ from lightning_det.data.accelerate import inner_loader, is_dispatcher, reading_f
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.data.loader import TRAIN, VAL
 from lightning_det.data.loader_group import LoaderGroup
+from lightning_det.objects.search import find_rngs
 from lightning_det.state.stateful import Point
 from lightning_det.transformers.look_ahead import LookAhead
+from lightning_det.transformers.names import BOOKKEEPING
 from lightning_det.transformers.position import TrainerPosition
 
 if TYPE_CHECKING:
@@ -90,12 +92,18 @@ class Loading:
         group.left_alone = run.data.slots.training_rngs
         run.data.give(number, inner)
         if number in self._stored_keys:
-            group.restore_keys(self._stored_keys.pop(number))
+            group.restore_keys(self._stored_keys.pop(number), self._built_for_this_evaluation(group))
         self._unkey_late_rngs(group)
         group.surroundings.at_validation_start = run.seeding.digests()
         group.open(run.validations.moment, run.seeding.digests)
         with reading_from(loader, group.batches):
             yield
+
+    def _built_for_this_evaluation(self, group: LoaderGroup) -> set[int]:
+        """The ids of the generators that the trainer does not keep. They start from their seed in each evaluation."""
+        passing = set(BOOKKEEPING) - {"_eval_dataloaders"}
+        kept = find_rngs({name: value for name, value in vars(self._trainer).items() if name not in passing})
+        return set(map(id, group.keyed_rngs().values())) - set(map(id, kept.values()))
 
     def _unkey_late_rngs(self, group: LoaderGroup) -> None:
         """A generator that training made on first use has a state that depends on the batch at which it began."""

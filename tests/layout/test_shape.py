@@ -9,7 +9,8 @@ import pytest
 from tests.layout.sources import imported_names, module_of, nodes, trees
 
 JOINS_TRAINER = "diagnose/inside/join_trainer.py"
-HOSTS = ("trainer/", "strategies/", JOINS_TRAINER)
+JOINS_TRANSFORMERS = "diagnose/inside/join_transformers.py"
+HOSTS = ("trainer/", "strategies/", "transformers/", JOINS_TRAINER, JOINS_TRANSFORMERS)
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 MOST_LOOSE_MODULES = 5
 
@@ -86,7 +87,7 @@ def test_knowing_lightning_elsewhere_is_found(code):
 
 
 def commands_that_import_a_host(files):
-    hosts = tuple(f"lightning_det.{name}." for name in ("trainer", "strategies", "loop", "callback"))
+    hosts = tuple(f"lightning_det.{name}." for name in ("trainer", "strategies", "loop", "transformers", "callback"))
     hosts += tuple(f"{name}." for name in LIGHTNING)
     hosts += tuple(f"lightning_det.Deterministic{ending}." for ending in ("", "Loop", "Mixin"))
     return [
@@ -97,7 +98,11 @@ def commands_that_import_a_host(files):
 
 
 def test_only_the_joining_files_of_the_commands_import_a_host():
-    assert sorted(commands_that_import_a_host(trees())) == ["diagnose/inside/join_loop.py", JOINS_TRAINER]
+    assert sorted(commands_that_import_a_host(trees())) == [
+        "diagnose/inside/join_loop.py",
+        JOINS_TRAINER,
+        JOINS_TRANSFORMERS,
+    ]
 
 
 @pytest.mark.parametrize(

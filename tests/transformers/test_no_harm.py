@@ -24,9 +24,9 @@ def launcher():
 
 
 def as_the_trainer_allows(program):
-    """It has one loader in each stage, no sanity check and no hooks for data. Accelerate wants batches with a size."""
+    """It has one loader in each stage, no sanity check and no hooks for data. Its samplers give indices, and end."""
     loaders = {
-        stage: tuple(replace(each, sampler=each.sampler.replace("batches", "iterator")) for each in given[:1])
+        stage: tuple(replace(each, sampler=each.sampler.partition(" ")[0]) for each in given[:1])
         for stage, given in (("train", program.train), ("val", program.val))
     }
     built = "once" if program.built == "once" else "each fit"

@@ -197,6 +197,11 @@ def with_short_epoch(arguments):
     return masked(arguments | {"max_steps": 30}, callbacks=[EndsEpochs()])
 
 
+class SameCropsInEachEvaluation(transformers.Trainer):
+    def get_eval_dataloader(self, _=None):
+        return super().get_eval_dataloader(Cropped(8))
+
+
 class OwnLoader(transformers.Trainer):
     def get_train_dataloader(self):
         return torch.utils.data.DataLoader(self.train_dataset, 4, shuffle=True, collate_fn=self.data_collator)
@@ -214,6 +219,7 @@ class OwnLoader(transformers.Trainer):
         with_short_epoch,
         pytest.param(partial(masked, kind=Averaging), id="subclass"),
         pytest.param(partial(masked, kind=OwnLoader), id="own loader"),
+        pytest.param(partial(masked, kind=SameCropsInEachEvaluation), id="new evaluation data"),
         pytest.param(partial(masked, model_init=bert), id="model_init"),
     ],
 )

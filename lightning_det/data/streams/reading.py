@@ -58,6 +58,7 @@ class PassReader:
         self._lane = Lane(global_rngs(stream.surroundings.seeds().device), keys)
         self.global_rngs_at_end: dict[str, int] = {}  # the digests of the copies that the pass has drawn from
         self._drawn_by_samples: Rngs | None = None  # the global rngs that the first batch's samples drew from
+        self._as_loaded: dict[str, int] = {}  # the digests of those that came with a state, after earlier batches
         self._pass_numbers = [workers.begin_pass() for workers in stream.workers]
 
         kept = stream.batches_to_confirm + _FETCHED_AHEAD + 1
@@ -127,6 +128,7 @@ class PassReader:
             self._batches = iter(stream.loader)
         if "state" in self._to_load:  # after `iter`, which must draw what it drew at the pass's start
             set_packed_states(stream.state.rngs() | self._lane.rngs, self._to_load["generators"])
+            self._as_loaded = {name: digest(rng) for name, rng in self._lane.rngs.items()}
         batch = next(self._batches, END)
         self._private_rngs = stream.state.rngs() if has_state(stream.source) else {}
         for workers in stream.workers:
@@ -148,7 +150,8 @@ class PassReader:
 
         def collate(users_collate: Callable[[Any], Any], samples: Any) -> Any:
             if self._drawn_by_samples is None:
-                self._drawn_by_samples = self._lane.used_on_host()
+                used = self._lane.used_on_host().items()
+                self._drawn_by_samples = {name: rng for name, rng in used if digest(rng) != self._as_loaded.get(name)}
             return users_collate(samples)
 
         return overriding(loader, collate_fn=collate)

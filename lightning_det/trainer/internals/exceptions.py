@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_det.core.run import Run
+from lightning_det.objects.shadowing import shadowed
 from lightning_det.ranks.roll_call import RollCall
-from lightning_det.trainer.internals.patches import do_nothing, shadowed
+from lightning_det.trainer.internals.patches import do_nothing
 from lightning_det.trainer.listeners import callbacks_of, datamodule_of
 from lightning_det.trainer.namespaces import in_namespace_of, is_a
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_det.trainer.internals.patches import shadowed
+from lightning_det.objects.shadowing import shadowed
 from lightning_det.trainer.listeners import named_callbacks
 from lightning_det.trainer.namespaces import in_every_namespace, in_namespace_of, is_a
 

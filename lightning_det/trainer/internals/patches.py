@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 else:
     Original = object
 
-_ABSENT = object()
-
 
 class Mixin(Original):
     """Its subclasses override methods of Lightning's class, and reach the originals through `super()`."""
@@ -86,21 +84,6 @@ def _release(target: Any) -> None:
         target.__class__ = original_class(target)
         for name in ("_det", "_det_group"):
             target.__dict__.pop(name, None)
-
-
-@contextmanager
-def shadowed(target: Any, **attributes: Any) -> Iterator[None]:
-    """Gives one object attributes that hide those of its class."""
-    own = vars(target)
-    earlier = {name: own.get(name, _ABSENT) for name in attributes}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            del own[name]
-            if value is not _ABSENT:
-                own[name] = value
 
 
 def do_nothing(*arguments: Any, **options: Any) -> None:

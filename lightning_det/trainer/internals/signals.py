@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_det.core.run import Run
 from lightning_det.ledger.report import DivergenceError
+from lightning_det.objects.shadowing import shadowed
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.exceptions import SavesAfterError, announce_early, is_spawned
 from lightning_det.trainer.internals.hooks import Hooks
-from lightning_det.trainer.internals.patches import Mixin, shadowed
+from lightning_det.trainer.internals.patches import Mixin
 from lightning_det.trainer.internals.position import FitPosition
 from lightning_det.trainer.internals.rewinding import ValidationStart
 from lightning_det.trainer.internals.slurm import request_requeue, save_for_requeue, slurm_in_view

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_det.trainer.internals.patches import do_nothing, shadowed
+from lightning_det.objects.shadowing import shadowed
+from lightning_det.trainer.internals.patches import do_nothing
 from lightning_det.trainer.namespaces import in_namespace_of
 
 if TYPE_CHECKING:
