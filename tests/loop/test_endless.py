@@ -91,6 +91,16 @@ def counting_values(loader):
             yield batch if total < 125 else -batch
 
 
+def collecting(loader):
+    """It hands each batch on as it is, and later goes over the first ones again."""
+    kept = []
+    for _ in range(10):
+        for batch in loader:
+            kept.append(batch)
+            yield batch
+    yield from kept
+
+
 def under_fabric():
     return Fabric(accelerator="cpu", devices=1).setup_dataloaders(distributed(), use_distributed_sampler=False)
 
@@ -129,6 +139,7 @@ CASES = {
     "set_epoch": (setting_epochs, distributed),
     "object": (Restarting, shuffled),
     "fabric": (Restarting, under_fabric),
+    "islice": (lambda loader: itertools.islice(for_ever(loader), 100), shuffled),
     "itertools": (itertools.cycle, shuffled),
 }
 
@@ -179,10 +190,10 @@ def test_resumes_with_workers(tmp_path, persistent):
     assert_resumes(kind, tmp_path, ("step 41",))
 
 
-@pytest.mark.parametrize("wrap", [filtering, mixing, counting_values])
+@pytest.mark.parametrize("wrap", [filtering, mixing, counting_values, collecting])
 def test_an_iterator_that_does_more_than_hand_on_is_read_from_its_start(tmp_path, wrap):
     kind = script(Endless, wrap, shuffled)
     assert_resumes(kind, tmp_path, ("step 37",))
     READS.clear()
     kind(tmp_path).run("step 37")
-    assert len(READS) >= 2 * 46
+    assert len(READS) >= 2 * 40

@@ -194,6 +194,40 @@ def test_a_step_whose_update_was_left_out_counts_as_done(tmp_path):
     assert Overflows(tmp_path).run("step 1").journal[0][0] == 2
 
 
+class AccumulatesOverSteps(Script):
+    def train(self, loop):
+        for step in loop.steps(9):
+            self.save(f"top {step}")
+            self.model(torch.randn(4, 3)).square().mean().backward()
+            if step % 3 == 2:
+                self.optimizer.step()
+                self.scheduler.step()
+                self.optimizer.zero_grad()
+            self.save(f"bottom {step}")
+
+
+def test_an_open_window_is_kept(tmp_path):
+    assert_resumes(AccumulatesOverSteps, tmp_path, ("top 3", "bottom 3", "top 4", "top 5"))
+
+
+class ReadsAnIterator(Script):
+    last = 9
+
+    def train(self, loop):
+        batches = (batch for _ in range(9) for batch in self.loader)
+        for step in loop.steps(self.last):
+            self.step(next(batches))
+            self.save(f"step {step}")
+
+
+def test_an_iterator_that_the_body_reads_is_named_as_lost(tmp_path):
+    with pytest.warns(match="batches"):
+        type("Short", (ReadsAnIterator,), {"last": 6})(tmp_path).run()
+    with pytest.warns(match="batches"):
+        report = ReadsAnIterator(tmp_path).run("step 5").report
+    assert (report.status, report.lost) == ("partial", ("batches",))
+
+
 class InStages(Script):
     """It saves inside a validation at the top, and draws between the stages."""
 

@@ -5,7 +5,10 @@ the loader's latest pass, it is handed one batch over and over, and the dataset 
 iterator that hands on what it gets, so the run that saves checks this in each pass.
 """
 
+import gc
 import inspect
+import itertools
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,13 +27,16 @@ from lightning_det.objects.plain import packed_states, set_packed_states
 from lightning_det.objects.rngs import Rngs, global_rngs
 from lightning_det.objects.search import find, find_rngs
 
+# These hand on what they get, and keep none of it.
+_WRAPPERS = (itertools.islice, enumerate, zip)
+
 
 class Cycling:
     def __init__(self, iterator: Any, surroundings: Surroundings) -> None:
-        self._iterator = iterator
+        self._iterator = _without_wrappers(iterator)
         self._surroundings = surroundings
         is_served = surroundings.stage == TRAIN and is_opaque_iterator(iterator)
-        self._loaders = _loaders_in_reach(iterator, surroundings.model) if is_served else []
+        self._loaders = _loaders_in_reach(self._iterator, surroundings.model) if is_served else []
         self._given = 0  # the batches that the iterator has handed out
         # The loader's latest pass.
         self._loader: DataLoader | None = None
@@ -39,7 +45,8 @@ class Cycling:
         self._began_at = 0
         self._length = 0
         self._first_digest: int | None = None  # until the iterator has handed that batch out
-        self._numbers: dict[str, float] = {}
+        self._numbers: dict[str, float] = {}  # the iterator's own, as that pass began
+        self._sizes: dict[str, int] = {}  # of its containers
         # A resume.
         self._to_restore: InnerPass | None = None
         self._real_from = 0
@@ -91,8 +98,10 @@ class Cycling:
             set_packed_states(self._rngs(loader), stored["generators"])
 
         values = self._samplers.values()
-        numbers = {name: value for name, value in _variables_of(self._iterator).items() if type(value) in (int, float)}
-        has_handed_on = not self._latest or (loader is self._loader and self._has_only_counted(numbers))
+        variables = _variables_of(self._iterator).items()
+        numbers = {name: value for name, value in variables if type(value) in (int, float)}
+        sizes = {name: len(value) for name, value in variables if isinstance(value, list | dict | deque | set)}
+        has_handed_on = not self._latest or (loader is self._loader and self._has_only_counted(numbers, sizes))
         if not (self._loaders and has_handed_on and values["is_whole"]):
             self._give_up()
             return type(loader)._get_iterator(loader)
@@ -100,12 +109,14 @@ class Cycling:
         self._began_at = self._given
         self._length = len(loader)
         self._numbers = numbers
+        self._sizes = sizes
         return self._noting_first(type(loader)._get_iterator(loader))
 
-    def _has_only_counted(self, numbers: dict[str, float]) -> bool:
-        """Whether the iterator has given the whole pass, and has counted no more than passes and batches."""
+    def _has_only_counted(self, numbers: dict[str, float], sizes: dict[str, int]) -> bool:
+        """Whether the iterator has given the whole pass, collected nothing, and counted only passes and batches."""
         changes = {value - self._numbers.get(name, value) for name, value in numbers.items()}
-        return self._given - self._began_at == self._length and changes <= {0, 1, self._length}
+        has_collected = any(size != self._sizes.get(name, size) for name, size in sizes.items())
+        return self._given - self._began_at == self._length and changes <= {0, 1, self._length} and not has_collected
 
     def _rngs(self, loader: DataLoader) -> Rngs:
         own = find_rngs({"loader": loader}, [self._surroundings.model])
@@ -141,6 +152,18 @@ class Cycling:
         self._given = 0
         self._to_restore = inner_pass if is_within and self._loaders else None
         self._real_from = batches - self._to_restore["given"] if self._to_restore else 0
+
+
+def _without_wrappers(iterator: Any) -> Any:
+    """The first iterator of the user's own inside. Only the garbage collector can see into a built-in one."""
+    waiting = [iterator]
+    while type(iterator) in _WRAPPERS and waiting:
+        item = waiting.pop(0)
+        if type(item) in (*_WRAPPERS, tuple):
+            waiting += gc.get_referents(item)
+        elif is_opaque_iterator(item) and _variables_of(item):
+            return item
+    return iterator
 
 
 def _variables_of(iterator: Any) -> dict[str, Any]:
