@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import inspect
 import itertools
 import numbers
@@ -105,7 +106,9 @@ def _position_of(iterator: Any) -> Any:
     if isinstance(iterator, types.GeneratorType):
         variables = inspect.getgeneratorlocals(iterator).values()
         inner = _position_of(iterator.gi_yieldfrom) if iterator.gi_yieldfrom is not None else None
-        return inner, _scalars_among(variables), [_position_of(item) for item in variables if is_opaque_iterator(item)]
+        # The iterator of a `for` loop is in no variable, and only the garbage collector sees it.
+        held = {id(item): item for item in (*variables, *gc.get_referents(iterator)) if is_opaque_iterator(item)}
+        return inner, _scalars_among(variables), list(map(_position_of, held.values()))
     return operator.length_hint(iterator), attributes_of(iterator).get("_num_yielded")
 
 

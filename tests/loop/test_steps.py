@@ -222,9 +222,8 @@ class ReadsAnIterator(Script):
 
 def test_an_iterator_that_the_body_reads_is_named_as_lost(tmp_path):
     with pytest.warns(match="batches"):
-        type("Short", (ReadsAnIterator,), {"last": 6})(tmp_path).run()
-    with pytest.warns(match="batches"):
-        report = ReadsAnIterator(tmp_path).run("step 5").report
+        type("Short", (ReadsAnIterator,), {"last": 3})(tmp_path).run()
+    report = ReadsAnIterator(tmp_path).run("step 2").report
     assert (report.status, report.lost) == ("partial", ("batches",))
 
 
