@@ -90,7 +90,7 @@ class ControlFlow:
             kernels=options.kernels,
             portable_dropout=options.portable_dropout,
         )
-        self.stop = StopRequest(self.ranks, self._position)
+        self.stop = StopRequest(self.ranks, self._position, self.trained.device)
         with (
             mode,
             closing(self.stop),
@@ -111,6 +111,7 @@ class ControlFlow:
             own = rank_in(entry, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0)
             self._saved = Counts(**(own or any_rank_in(entry))["now"]["position"])
             self._position.go_to(vars(self._saved))
+            self._are_in_step = len({each["now"]["position"]["step"] for each in entry["ranks"] if each}) == 1
 
     def started(self) -> Training:
         """The run begins as late as can be, so that the script may seed and load inside the context."""

@@ -3,6 +3,8 @@
 import signal
 from collections.abc import Callable
 
+import torch
+
 from lightning_det.core.stops import Stops
 from lightning_det.loop.position import LoopPosition
 from lightning_det.ranks.group import Ranks
@@ -11,11 +13,12 @@ _SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "S
 
 
 class StopRequest:
-    def __init__(self, ranks: Ranks, position: LoopPosition) -> None:
+    def __init__(self, ranks: Ranks, position: LoopPosition, device: torch.device) -> None:
         self.answer = False
         self._stops = Stops(ranks, asks_in_every_step=False)
         self._position = position
         self._decides_alone = ranks.size == 1
+        self._is_asking_cheap = device.type == "cpu"  # elsewhere the answer has to wait for the device
         self._is_catching = False
         self._step_of_answer: int | None = None
 
@@ -43,7 +46,7 @@ class StopRequest:
         has_signal, is_catching = poll.answers(bool(self._stops.received), self._is_catching)
         self.answer = bool(has_signal)
         # A script first reads in its first step, so the question before that step tells nothing yet.
-        if not is_in_pass and (is_catching or not self._position.steps_outside_passes):
+        if self._is_asking_cheap and not is_in_pass and (is_catching or not self._position.steps_outside_passes):
             poll.ask_in_next_step()
 
     def close(self) -> None:

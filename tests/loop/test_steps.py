@@ -224,7 +224,7 @@ def test_an_iterator_that_the_body_reads_is_named_as_lost(tmp_path):
     with pytest.warns(match="batches"):
         type("Short", (ReadsAnIterator,), {"last": 3})(tmp_path).run()
     report = ReadsAnIterator(tmp_path).run("step 2").report
-    assert (report.status, report.lost) == ("partial", ("batches",))
+    assert (report.status, report.lost) == ("partial", ["batches"])
 
 
 class InStages(Script):
