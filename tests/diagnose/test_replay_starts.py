@@ -61,5 +61,5 @@ def test_what_cannot_be_replayed_gets_the_cause_and_the_way_out(replay, project)
         assert replayed.status == 2 and reason in replayed.outcome["error"] and "Run 1" not in replayed.errors, replayed
     Path("train.py").write_text("open('a/result', 'w')")
     replayed = replay(3, "--checkpoint", run.checkpoints[0], run="a")
-    assert replayed.status == 2 and "work only on scripts that call Trainer.fit" in replayed.outcome["error"]
+    assert replayed.status == 2 and "the script ended without training" in replayed.outcome["error"]
     assert not Path("a/result").exists()
