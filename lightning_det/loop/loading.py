@@ -29,6 +29,7 @@ class _Source:
     wrapped: Unwrapped | None = None
     is_steady: bool | None = None  # whether each pass had the same loader; None before the second
     next_epoch: int = 0
+    at_pass_start: dict[str, Any] | None = None  # the position to save, for a loader that a resume reads again
     stored: dict[str, Any] | None = None  # until it is restored
 
 
@@ -111,7 +112,9 @@ class Loading:
                 self._places_to_confirm.discard(place)
             self._run.data.open_pass(source.group, self._position.counts.all_passes - 1)
             self._observer.on_training_data(source.group)
-            return source.group.batches()
+            batches = source.group.batches()
+            source.at_pass_start = source.group.stored_position(0) if wrapped.is_read_again else None
+            return batches
 
         with closing(shown(wrapped.batches(start, epoch, source.next_epoch - 1))) as batches:  # type: ignore[type-var]
             yield from batches
@@ -211,8 +214,12 @@ def _state_of(source: _Source, batches: int | None) -> dict[str, Any]:
     group = source.group
     wrapped = source.wrapped
     assert wrapped
+    if batches is None:
+        position = group.stored_position(None)
+    else:
+        position = source.at_pass_start or group.stored_position(min(wrapped.pulled_for(batches), group.pulled))
     return {
-        "position": group.stored_position(None if batches is None else min(wrapped.pulled_for(batches), group.pulled)),
+        "position": position,
         "wrapper": None if batches is None else wrapped.state_dict(batches),
         "keys": group.stored_keys(),
         "is_steady": source.is_steady,

@@ -2,24 +2,26 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_det.compat.dispatcher import filled_as_stored
+from lightning_det.data.accelerate import StandIn, Start
 from lightning_det.loop import fabric
 from lightning_det.objects.members import attributes_of
 from lightning_det.objects.owners import is_from
-from lightning_det.objects.plain import NotPlainError, pack, unpack
 from lightning_det.ranks.group import Ranks
-
-Start = Callable[[], Iterator[Any]]
 
 _SAMPLER_ATTRIBUTES = ("sampler", "batch_sampler")
 
 
 class Unwrapped:
     """A loader as it is, and the base of the others. The methods stand in the order of their calls."""
+
+    is_read_again = False  # whether a resume begins at the start of the pass, and skips to the position
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -92,7 +94,7 @@ class _Accelerate(Unwrapped):
         # The inner loader itself is not iterated. Asked for its state, it would start an iterator, which draws.
         vars(wrapper)["_update_state_dict"] = lambda: None
         to_skip = wrapper.skip_batches
-        if self._is_resumed:  # the inner loader is at its position already
+        if self._is_resumed:  # the loop goes to the position by itself
             wrapper.skip_batches = 0
         try:
             yield from _around(wrapper, "base_dataloader", start)
@@ -116,39 +118,30 @@ class _Accelerate(Unwrapped):
 
 
 class _Dispatcher(_Accelerate):
-    """Rank 0 reads for all. It fills a short last batch from the pass's first, which a resume does not read again."""
+    """Rank 0 reads for all, and fills a short last batch with samples of the pass's first.
+
+    No checkpoint may hold those samples, so on several ranks a resume reads the pass again.
+    """
 
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper)
-        self._filling: Any = None
+        self.is_read_again = wrapper.state.num_processes > 1 and not vars(wrapper)["_drop_last"]
+        self._stored_filling: Any = None
         self._given = 0
         self._was_over = False
 
     def batches(self, start: Start, epoch: int, own_passes: int) -> Iterator[Any]:
         wrapper = self._wrapper
-        batches = super().batches(start, epoch, own_passes)
-        if self._was_over:  # it takes a loader without batches for an error
+        if self._was_over and not self.is_read_again:  # it takes a loader without batches for an error
             wrapper.set_epoch(wrapper.iteration)
             start()
             return
-        slice_batch = wrapper.slice_fn
-
-        def slice_filling(*arguments: Any, **options: Any) -> Any:
-            wrapper.slice_fn = slice_batch
-            if self._filling is not None:
-                return unpack(self._filling, wrapper.state.device)
-            filling = slice_batch(*arguments, **options)
-            with suppress(NotPlainError):
-                self._filling = pack(filling)
-            return filling
-
-        wrapper.slice_fn = slice_batch if vars(wrapper)["_drop_last"] else slice_filling
-        try:
-            for batch in batches:
+        behind = self._skipped + self._given if self._is_resumed and self.is_read_again else 0
+        batches: Any = super().batches(start, epoch, own_passes)
+        with filled_as_stored(wrapper, self._stored_filling), closing(batches):
+            for batch in islice(batches, behind, None):
                 self._given += 1
                 yield batch
-        finally:
-            wrapper.slice_fn = slice_batch
 
     def pulled_for(self, batches: int) -> int:
         wrapper = self._wrapper
@@ -157,12 +150,13 @@ class _Dispatcher(_Accelerate):
 
     def state_dict(self, batches: int) -> Any:
         is_over = self._wrapper.end_of_dataloader and batches == self._given
-        return super().state_dict(batches) | {"filling": self._filling, "batches": batches, "is_over": is_over}
+        return super().state_dict(batches) | {"filling": self._stored_filling, "batches": batches, "is_over": is_over}
 
     def load_state_dict(self, state: Any) -> None:
         super().load_state_dict(state)
         if state:
-            self._filling = state["filling"]
+            self._stored_filling = state["filling"] if self.is_read_again else None
+            self.is_read_again &= self._stored_filling is None
             self._given = state["batches"]
             self._was_over = state["is_over"]
 
@@ -187,26 +181,11 @@ def _around(wrapper: Any, name: str, start: Start) -> Iterator[Any]:
         attributes[name] = inner
         return start()
 
-    attributes[name] = _StandIn(inner, start_instead)
+    attributes[name] = StandIn(inner, start_instead)
     try:
         yield from wrapper
     finally:
         attributes[name] = inner
-
-
-class _StandIn:
-    def __init__(self, inner: Any, start: Start) -> None:
-        self.__inner = inner
-        self.__start = start
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__inner, name)
-
-    def __len__(self) -> int:
-        return len(self.__inner)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.__start()
 
 
 def samplers_of(holder: Any) -> list[Any]:
