@@ -186,3 +186,6 @@ class Host(ABC):
 
     def inform(self, text: str) -> None:
         print(text)
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:  # noqa: B027
+        """Hands them to the framework's loggers, if it has any. Called on all ranks."""

@@ -19,7 +19,6 @@ from lightning_det.ledger.header import RunSettings
 from lightning_det.ledger.reader import Place, UnreadableError, find_branch, find_reference
 from lightning_det.ledger.record import END, STEP, UNSAVED, When
 from lightning_det.ledger.recorder import Sample, record_of
-from lightning_det.ledger.report import DivergenceError
 from lightning_det.ledger.store import Segment, Store, part_name
 from lightning_det.ledger.verification import Progress, Verification, data_ended_early
 from lightning_det.ledger.writer import Writer
@@ -222,7 +221,12 @@ class Ledger:
         self._settle([progress for progress, _, _ in everyones], findings, final=final)
 
     def _settle(self, everyones: list[Progress], findings: list[Finding], *, final: bool) -> None:
-        """Hands what all ranks have found to the report, and raises if that stops the run."""
+        self._judge(everyones, findings, final=final)
+        if self._reporting.raised:
+            raise self._reporting.raised
+
+    def _judge(self, everyones: list[Progress], findings: list[Finding], *, final: bool) -> None:
+        """Hands what all ranks have found to the report."""
         self._findings = []
         reporting = self._reporting
         for progress in everyones:
@@ -240,8 +244,6 @@ class Ledger:
                 break
         self._verification.confirm_matches()
         reporting.update(everyones, is_final=final)
-        if reporting.raised:
-            raise reporting.raised
 
     def _mark(self, finding: Finding) -> None:
         """Keeps what follows a difference from raising an alarm in a good resume from an earlier checkpoint."""
@@ -264,8 +266,7 @@ class Ledger:
         while self._in_flight and not self._reporting.raised and _has_arrived(self._in_flight[0][1]):
             self._take_in()
         if self._ranks.size == 1 and not self._reporting.raised:
-            with suppress(DivergenceError):
-                self._settle([self._verification.progress], self._findings, final=True)
+            self._judge([self._verification.progress], self._findings, final=True)
         if self._writer:
             self._writer.close()
 

@@ -10,6 +10,7 @@ from typing import Literal, ParamSpec, get_args
 import fsspec
 
 Policy = Literal["auto", "raise", "warn"]
+Requirement = Literal["verified", "restored"]
 P = ParamSpec("P")
 
 _ON_SEED = " To set the seed, call seed_everything(...) before you build the model."
@@ -29,6 +30,7 @@ class Options:
     track: Sequence[str] = ()
     ignore: Sequence[str] = ()
     branch: str | None = None
+    require: Requirement | None = None
 
     @property
     def that_change_bits(self) -> dict[str, bool]:
@@ -38,6 +40,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.on_divergence not in get_args(Policy):
             raise ValueError(f"on_divergence must be 'auto', 'raise' or 'warn', not {self.on_divergence!r}.")
+        if self.require not in (*get_args(Requirement), None):
+            raise ValueError(f"require must be 'verified', 'restored' or None, not {self.require!r}.")
         if not isinstance(self.ledger_dir, str | os.PathLike | None) or self.ledger_dir == "":
             raise ValueError(f"ledger_dir must be a path, an fsspec URL or None, not {self.ledger_dir!r}.")
         if self.ledger_dir is not None:

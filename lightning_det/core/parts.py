@@ -27,6 +27,7 @@ from lightning_det.ledger.recorder import Recorder
 from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import DEFAULT_FOLDER, Store
 from lightning_det.ledger.tensors import Tensors
+from lightning_det.objects.rngs import preserved
 from lightning_det.state.aliases import Aliases
 from lightning_det.state.dtensor import DTensorSeeding
 from lightning_det.state.extra_tensors import ExtraTensors
@@ -52,7 +53,7 @@ class Parts:
         self.branches = [options.branch] if options.branch else []  # the deliberate changes that led to this run
         self.ignored = Ignored(options.ignore)
         self.messages = Messages(host.ranks.rank == 0, host.inform)
-        self.reporting = Reporting(report, options.on_divergence, self.messages, host.phrases)
+        self.reporting = Reporting(report, options, self.messages, host.phrases, self._log_metrics)
         self.stops = Stops(host.ranks, asks_in_every_step=host.asks_for_stops_in_every_step)
         self.seeding = Seeding(host.declared_seed, host.ranks, host.data_rank(), host.device)
         self.tensors = Tensors(host.model, host.optimizers)
@@ -134,6 +135,11 @@ class Parts:
         add("dtensor", DTensorSeeding(self.host.device))
         add("generators", self.rngs)
         add("data", self.data)
+
+    def _log_metrics(self, metrics: dict[str, float]) -> None:
+        """An uninterrupted run lacks this call, so what a logger draws in it is put back."""
+        with preserved(self.rngs.globals.values()):
+            self.host.log_metrics(metrics)
 
     @property
     def is_cut_off(self) -> bool:

@@ -1,23 +1,33 @@
 """Acts on the verdict, alike on all ranks: keeps the report up to date, warns, and raises."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lightning_det.core.explanation import error_for
 from lightning_det.core.messages import Messages
-from lightning_det.core.options import Policy
+from lightning_det.core.options import Options
 from lightning_det.core.phrases import Phrases
-from lightning_det.core.verdict import Evidence, obstacle_in, stops_the_run, verdict
+from lightning_det.core.verdict import Evidence, falls_short, obstacle_in, stops_the_run, verdict
 from lightning_det.ledger.finding import Finding
-from lightning_det.ledger.report import DivergenceError, Report
+from lightning_det.ledger.report import Report
 from lightning_det.ledger.verification import Progress
 
 
 class Reporting:
-    def __init__(self, report: Report, policy: Policy, messages: Messages, phrases: Phrases) -> None:
+    def __init__(
+        self,
+        report: Report,
+        options: Options,
+        messages: Messages,
+        phrases: Phrases,
+        log: Callable[[dict[str, float]], None],
+    ) -> None:
         self.report = report
         self.evidence = Evidence()
-        self.raised: DivergenceError | None = None  # the difference that has stopped the run
-        self._policy = policy
+        self.raised: RuntimeError | None = None  # the difference, or the unmet `require`, that has stopped the run
+        self.is_final = False  # whether the comparison has ended
+        self._options = options
+        self._log = log
         self._messages = messages
         self._phrases = phrases
         self._announced_status: str | None = None
@@ -35,7 +45,7 @@ class Reporting:
         """Warns once of each sort of difference. One that stops the run is kept in `raised`."""
         evidence = self.evidence
         is_of_replicas = finding.check == "replica"
-        stops = stops_the_run(finding, evidence, self._policy)
+        stops = stops_the_run(finding, evidence, self._options.on_divergence)
         error = error_for(finding, self._phrases, [] if is_of_replicas else evidence.environment_changes, stops=stops)
         if not evidence.divergence:
             evidence.divergence = error
@@ -53,9 +63,29 @@ class Reporting:
         self._write(verdict(self.evidence, ranks, is_final=is_final))
         if report.status == "unverifiable":
             self._messages.warn(f"{obstacle_in(ranks)}.")
-        if self.evidence.is_resume and is_final and self._announced_status != report.status:
-            self._announced_status = report.status
-            self._messages.inform(f"resume {report.status}: {report.reason}.")
+        if not self.raised and falls_short(report.status, self._options.require, ranks, is_final=is_final):
+            self.raised = self._unmet_requirement()
+        self.is_final = is_final or bool(self.raised)
+        if self.evidence.is_resume and self.is_final and self._announced_status != report.status:
+            self._announce()
+
+    def _unmet_requirement(self) -> RuntimeError:
+        report = self.report
+        if report.status == "restored":
+            way_out = 'After a stop signal or a finished run, no more is in reach: pass require="restored".'
+        else:
+            way_out = "Resume from another checkpoint, or leave out require to accept this one."
+        message = f'This resume is "{report.status}", but require="{self._options.require}": {report.reason}. {way_out}'
+        error = RuntimeError(message)
+        error.__cause__ = report.divergence
+        return error
+
+    def _announce(self) -> None:
+        """Loggers take only numbers, so the status is part of a name."""
+        report = self.report
+        self._announced_status = report.status
+        self._messages.inform(f"resume {report.status}: {report.reason}.")
+        self._log({f"lightning_det/status/{report.status}": 1, "lightning_det/verified_steps": report.verified_steps})
 
     def _write(self, latest: Report) -> None:
         """In place, since the user may hold the report."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lightning_det.core.options import Policy
+from lightning_det.core.options import Policy, Requirement
 from lightning_det.ledger.finding import Finding
 from lightning_det.ledger.report import DivergenceError, Report, Status
 from lightning_det.ledger.verification import Progress
@@ -65,6 +65,17 @@ def verdict(evidence: Evidence, ranks: Sequence[Progress], *, is_final: bool) ->
     if evidence.environment_changes:
         reason += f"; the environment has changed: {'; '.join(evidence.environment_changes)}"
     return Report(status, reason, slowest.matched, None, lost)
+
+
+def falls_short(status: Status, required: Requirement | None, ranks: Sequence[Progress], *, is_final: bool) -> bool:
+    """Whether a run with this status can no longer reach the required one."""
+    if required is None or status in ("fresh", "verified", required):
+        return False
+    if is_final or status in ("diverged", "unverifiable"):
+        return True
+    is_lost_for_good = any(progress.lost and not progress.may_regain for progress in ranks)
+    has_no_proof = any(progress.ended and not progress.matched for progress in ranks)
+    return is_lost_for_good or (required == "verified" and has_no_proof)
 
 
 def obstacle_in(ranks: Sequence[Progress]) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import torch
 
 from lightning_det.core.entry import Entry
-from lightning_det.core.options import Options, Policy, naming_valid_arguments
+from lightning_det.core.options import Options, Policy, Requirement, naming_valid_arguments
 from lightning_det.ledger.report import Report
 from lightning_det.loop.control_flow import ControlFlow
 from lightning_det.loop.position import LoopPosition
@@ -48,6 +48,7 @@ class DeterministicLoop:
         track: Sequence[str] = (),
         ignore: Sequence[str] = (),
         branch: str | None = None,
+        require: Requirement | None = None,
     ) -> None:
         options = Options(
             on_divergence,
@@ -61,6 +62,7 @@ class DeterministicLoop:
             track=track,
             ignore=ignore,
             branch=branch,
+            require=require,
         )
         self._position = LoopPosition()
         self._trained = Trained(model, optimizer)

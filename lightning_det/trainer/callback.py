@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_det.core.messages import Messages
-from lightning_det.core.options import Options, Policy, naming_valid_arguments
+from lightning_det.core.options import Options, Policy, Requirement, naming_valid_arguments
 from lightning_det.kernels import explain_refusal
 from lightning_det.ledger.report import Report
 from lightning_det.mode import Mode, refuse_xla
@@ -49,6 +49,7 @@ class Deterministic(Callback):
         track: Attribute paths from the module, to be saved for each rank, restored in place and compared.
         ignore: Batch fields, metrics and buffers, by the names that a divergence gives them, that are not compared.
         branch: Names a deliberate change. The first resume under a new name accepts it, and later ones are verified.
+        require: "verified" or "restored". A resume that reaches less raises a RuntimeError, as soon as that is known.
     """
 
     __module__ = "lightning_det"  # pickles and saved configurations get the name that lasts
@@ -70,6 +71,7 @@ class Deterministic(Callback):
         track: Sequence[str] = (),
         ignore: Sequence[str] = (),
         branch: str | None = None,
+        require: Requirement | None = None,
     ) -> None:
         options = Options(
             on_divergence,
@@ -84,6 +86,7 @@ class Deterministic(Callback):
             track=track,
             ignore=ignore,
             branch=branch,
+            require=require,
         )
         self._build(options, Report())
         self._mode.apply()
@@ -154,7 +157,7 @@ class Deterministic(Callback):
         kernels = allows_kernels and self._options.kernels
         self._mode = replace(self._mode, kernels=kernels)
         self._options = replace(
-            self._options, on_divergence="warn", ledger_dir=ledger_dir, every_n_steps=1, kernels=kernels
+            self._options, on_divergence="warn", require=None, ledger_dir=ledger_dir, every_n_steps=1, kernels=kernels
         )
 
     def _assert_mode(self, trainer: "Trainer") -> None:

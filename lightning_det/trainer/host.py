@@ -128,3 +128,9 @@ class TrainerHost(Host):
 
     def inform(self, text: str) -> None:
         in_namespace_of(self._trainer, "utilities.rank_zero_info")(text)
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        """Past the trainer, so that neither `callback_metrics` nor `logged_metrics` gets them."""
+        for logger in self._trainer.loggers:
+            logger.log_metrics(dict(metrics), step=self._trainer.global_step)
+            logger.save()

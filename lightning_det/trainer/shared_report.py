@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import ProcessRaisedException
 
-from lightning_det.ledger.report import DivergenceError, Report
+from lightning_det.ledger.report import Report
 
 _ROOM_BYTES = 2**18
 
@@ -28,7 +28,7 @@ class SharedReport:
         # A fork shares an anonymous map, and torch shares any tensor that it sends to a spawned process.
         self._memory = torch.frombuffer(mmap.mmap(-1, _ROOM_BYTES), dtype=torch.uint8)
         self.report = report or Report()
-        self._raised: DivergenceError | None = None
+        self._raised: RuntimeError | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Only a spawned process can share the memory. In any other pickle it would be dead weight."""
@@ -37,7 +37,7 @@ class SharedReport:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(SharedReport()) | state)
 
-    def post(self, raised: DivergenceError | None) -> None:
+    def post(self, raised: RuntimeError | None) -> None:
         data = zlib.compress(pickle.dumps((self.report, raised)))
         if os.getpid() != self._home and len(data) <= _ROOM_BYTES:
             self._memory[: len(data)] = torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -35,6 +35,12 @@ def lies_in_collator(change: Change, trainer: "Trainer") -> bool:
     return any(holder.identity == id(trainer.data_collator) for holder in change.place.holders)
 
 
+def _is_reporter(callback: Any) -> bool:
+    """Whether `report_to` can name it. DVCLive's counts each call as a step, which would shift the user's curves."""
+    kind = type(callback)
+    return kind.__module__.startswith("transformers.integrations.") and kind.__name__ != "DVCLiveCallback"
+
+
 class TransformersHost(Host):
     phrases = Phrases(
         "attach(trainer, {})",
@@ -123,3 +129,9 @@ class TransformersHost(Host):
     def environment(self) -> dict[str, Any]:
         trainer = self._trainer
         return super().environment() | batching_of(trainer) | {"precision": trainer.accelerator.mixed_precision}
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        """Past `Trainer.log`, so that neither `log_history` nor the user's own callbacks get them."""
+        trainer = self._trainer
+        for callback in filter(_is_reporter, trainer.callback_handler.callbacks):
+            callback.on_log(trainer.args, trainer.state, trainer.control, logs=dict(metrics), model=trainer.model)

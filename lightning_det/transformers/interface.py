@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_det.core.messages import Messages
 from lightning_det.core.observer import HookObserver
-from lightning_det.core.options import Options, Policy
+from lightning_det.core.options import Options, Policy, Requirement
 from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import PRIVATE_FOLDER
 from lightning_det.mode import CUBLAS, Mode, refuse_xla
@@ -37,6 +37,7 @@ def attach(
     track: Sequence[str] = (),
     ignore: Sequence[str] = (),
     branch: str | None = None,
+    require: Requirement | None = None,
 ) -> "Attached":
     """Makes a `transformers.Trainer` repeat and resume bit for bit, and proves each resume against a ledger.
 
@@ -55,6 +56,7 @@ def attach(
         track=track,
         ignore=ignore,
         branch=branch,
+        require=require,
     )
     if not is_from(("transformers",), "Trainer", trainer):
         raise TypeError(

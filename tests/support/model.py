@@ -110,4 +110,5 @@ class JournalLogger(pl.loggers.Logger):
         pass
 
     def log_metrics(self, metrics, step=None):
-        self.journal.append(("logged", step, sorted(metrics.items())))
+        if "lightning_det/verified_steps" not in metrics:  # a resume's verdict
+            self.journal.append(("logged", step, sorted(metrics.items())))

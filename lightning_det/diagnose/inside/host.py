@@ -13,7 +13,9 @@ from lightning_det.diagnose.job import Job
 def options_under(job: Job, scripts_own: Options) -> Options:
     """A command records every step in a ledger of its own, and judges it itself."""
     kernels = job.kernels and scripts_own.kernels
-    return replace(scripts_own, on_divergence="warn", ledger_dir=job.files.ledger, every_n_steps=1, kernels=kernels)
+    return replace(
+        scripts_own, on_divergence="warn", require=None, ledger_dir=job.files.ledger, every_n_steps=1, kernels=kernels
+    )
 
 
 class CommandHost(Protocol):

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_det.core.run import Run
-from lightning_det.ledger.report import DivergenceError
 from lightning_det.objects.shadowing import shadowed
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.exceptions import SavesAfterError, announce_early, is_spawned
@@ -52,6 +51,7 @@ class Preemption:
         self._trainer = trainer
         self._ranks = run.ranks
         self._messages = run.messages
+        self._reporting = run.reporting
         self._stops = run.stops
         self._exception = in_namespace_of(trainer, "utilities.exceptions.SIGTERMException")
         self._connector: Any = trainer._signal_connector
@@ -218,7 +218,7 @@ class Preemption:
     def _abandon_steps(self, error: BaseException) -> BaseException:
         """After an error in the extra steps, the stop ends as it would have without them. Returns what to raise."""
         self._is_in_steps_after_stop = False
-        if isinstance(error, DivergenceError):
+        if error is self._reporting.raised:
             return error
         self._messages.warn(
             f"the steps after the stop ended early on {error!r}. The checkpoint is not affected.", any_rank=True
