@@ -70,14 +70,18 @@ class Checkpoints:
                 self._folder = folder
                 self._write(entry)
 
-            if trainer.args.should_save:
-                name = f"checkpoint-{trainer.state.global_step}"
-                mark_as_unfinished(os.path.join(trainer._get_output_dir(trial), name))
-            with overriding(trainer, _save_rng_state=save_rng_state):
+            with overriding(trainer, save_model=self._save_model, _save_rng_state=save_rng_state):
                 stock(model, trial, *arguments, **options)
         self.has_saved_here = self._flaw is None
         if self._folder:
             self._run.warn_of_unsaved(entry, None)
+
+    def _save_model(self, stock: Callable[..., None], output_dir: Any = None, *arguments: Any, **options: Any) -> None:
+        """The Trainer begins each checkpoint with this."""
+        trainer = self._trainer
+        if trainer.args.should_save and str(output_dir).endswith(f"checkpoint-{trainer.state.global_step}"):
+            mark_as_unfinished(output_dir)
+        stock(output_dir, *arguments, **options)
 
     def on_save(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """A resume does not call these hooks again, so the entry is written anew with what they have changed."""

@@ -22,7 +22,8 @@ class Stopping:
         args = trainer.args
         self._returns = args.enable_jit_checkpoint  # from `train`, where SIGTERM would otherwise end the process
         self._is_wanted = self._returns or not (args.save_strategy == "no" or args.save_only_model)
-        if self._returns and threading.current_thread() is threading.main_thread():
+        is_trainers = getattr(signal.getsignal(signal.SIGTERM), "__module__", "").startswith("transformers.")
+        if is_trainers and threading.current_thread() is threading.main_thread():
             # The Trainer's own handler has it save inside a step, and each rank at a moment of its own.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self._is_wanted:

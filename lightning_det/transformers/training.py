@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_det.core.entry import Entry, any_rank_in, named
+from lightning_det.core.messages import Messages
 from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options
 from lightning_det.core.run import Run
@@ -33,6 +34,11 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 Stock = Callable[..., Any]
+
+_OWN_LOOP = (
+    "this trainer's class has a training loop of its own, so nothing was saved or compared. "
+    "Write that loop with DeterministicLoop."
+)
 
 
 class Training:
@@ -70,6 +76,9 @@ class Training:
                     _prepare_for_training=self._prepare_for_training,
                 )
                 output = loop()
+                if not hasattr(self, "run"):
+                    Messages(self._trainer.is_world_process_zero()).warn(_OWN_LOOP)
+                    return output
                 self.run.finish()
         except Terminated:
             terminate()
@@ -143,6 +152,8 @@ class Training:
             _save_checkpoint=self._checkpoints.save,
             _finalize_training=self._finalize_training,
         )
+        if hasattr(trainer, "get_resumed_dataloader"):  # `Loading` goes to the position
+            self._override(trainer, get_resumed_dataloader=lambda _, dataloader, *__: dataloader)
         self._override(trainer.accelerator, backward=self._backward)
         self._override(
             trainer.callback_handler,

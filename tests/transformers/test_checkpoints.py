@@ -1,13 +1,15 @@
 """What lies in the Trainer's folders, and resumes from folders that are not as they should be."""
 
+import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from tests.transformers.jobs import run
 from tests.transformers.programs import Shuffled, collator, masked, rows
@@ -142,6 +144,28 @@ def test_a_save_inside_a_step_claims_nothing(tmp_path):
     resumed = run(saving_by_itself, tmp_path, resume=6)
     assert (resumed.report.status, resumed.steps) == ("unverifiable", 24)
     assert "control.should_save" in resumed.report.reason
+
+
+class SavesNothing(Trainer):
+    def _save_checkpoint(self, model, trial):
+        pass
+
+
+def test_a_folder_that_is_not_written_again_stays_whole(whole, tmp_path):
+    before = files_in(tmp_path / "checkpoint-15")
+    run(partial(masked, kind=SavesNothing), tmp_path)
+    assert files_in(tmp_path / "checkpoint-15") == before
+
+
+class DiesWhileSaving(Trainer):
+    def _save_optimizer_and_scheduler(self, output_dir):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_folder_that_is_killed_while_it_is_written_again_is_passed_over(whole, tmp_path):
+    assert run(partial(masked, kind=DiesWhileSaving), tmp_path, resume=10) is None
+    resumed = run(masked, tmp_path, resume=True)
+    assert "checkpoint-15 is half written" in resumed.warnings[0] and resumed.weights == whole.weights
 
 
 class Collects(TrainerCallback):

@@ -57,6 +57,13 @@ def test_a_trainer_that_lacks_a_method_is_refused(trainer, monkeypatch):
         attach(trainer)
 
 
+def test_a_loop_of_the_subclasses_own_ends_with_a_warning(trainer):
+    trainer._inner_training_loop = lambda *_, **__: "its output"
+    attach(trainer)
+    with pytest.warns(UserWarning, match="nothing was saved or compared"):
+        assert trainer.train() == "its output"
+
+
 def test_train_leaves_no_override_behind_and_can_be_called_again(trainer):
     det = lightning_det.attach(trainer)
     trainer.train()

@@ -27,6 +27,7 @@ PARAMETERS = {
     "_load_rng_state": "",
     "_finalize_training": "",
     "_get_output_dir": "trial",
+    "save_model": "output_dir",
     "get_batch_samples": "epoch_iterator",
     "training_step": "model inputs",
     "evaluation_loop": "dataloader",
@@ -71,7 +72,7 @@ def test_the_methods_are_called_in_this_order(resumed):
     expected = """
         _inner_training_loop _init_training_state _prepare_for_training on_train_begin on_epoch_begin _run_epoch
         get_batch_samples _load_rng_state training_step backward training_step backward on_step_end
-        _maybe_log_save_evaluate _evaluate evaluation_loop _save_checkpoint _save_rng_state on_save
+        _maybe_log_save_evaluate _evaluate evaluation_loop _save_checkpoint save_model _save_rng_state on_save
         on_epoch_end _maybe_log_save_evaluate _finalize_training
     """
     assert [name for name, _ in resumed[1]] == expected.split(), changed("the order of the loop")
