@@ -19,7 +19,15 @@ from lightning_det.objects.search import find, walk
 
 # These samplers read nothing that training changes, so drawing ahead is invisible and saves switching generators.
 _PREDICTABLE_PACKAGES = ("torch.", "torchdata.", "lightning_fabric.", "lightning.fabric.")
+_PREDICTABLE_OF_ACCELERATE = ("SeedableRandomSampler", "BatchSamplerShard")
 _BATCHES_AHEAD = 64
+
+
+def _is_predictable(sampler: Any) -> bool:
+    kind = type(sampler)
+    if kind.__module__.startswith("accelerate."):
+        return kind.__name__ in _PREDICTABLE_OF_ACCELERATE
+    return kind.__module__.startswith(_PREDICTABLE_PACKAGES)
 
 
 class Samplers:
@@ -31,7 +39,7 @@ class Samplers:
             for name, value, _ in walk({"sampler": sampler})
             if isinstance(value, Sampler) or (name.endswith("sampler") and not builtin_base(type(value)))
         }
-        self.are_torchs = all(type(item).__module__.startswith(_PREDICTABLE_PACKAGES) for item in self.within.values())
+        self.are_torchs = all(map(_is_predictable, self.within.values()))
         self._device = surroundings.seeds().device
         model = surroundings.model
         data = [dataset, model, *find({"": sampler}, Dataset, [model]).values()]
