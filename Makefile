@@ -6,12 +6,13 @@ PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist workste
 EVERY ?= 1
 TURN ?= 0
 OLD_LIGHTNING = 2.5.0.post0
+TRITON = 3.6.0
 NEWEST ?= .venv-newest
 LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
 LIGHTNING_TESTS ?= loops checkpointing callbacks
 LIGHTNING_JOBS ?= 2
 
-.PHONY: demo lint test test-slow test-old test-newest test-libraries test-deepspeed test-horovod test-slurm test-lightning soak bench
+.PHONY: demo lint test test-slow test-old test-newest test-libraries test-deepspeed test-cards test-horovod test-slurm test-lightning soak bench
 
 # Compiling every module would take most of the time. Python compiles those that it imports, and keeps them.
 $(VENV)/demo-ready: requirements-demo.txt pyproject.toml
@@ -52,7 +53,7 @@ ANY_LIGHTNING = differential hashing kernels layout ledger objects torch_interna
 	core/test_histories.py core/test_run.py data/test_later_fits.py ranks/test_exit.py trainer/test_kills.py \
 	diagnose/test_non_finite.py diagnose/test_shadow.py diagnose/test_stored.py diagnose/test_trace.py \
 	loop/test_control_flow.py loop/test_data.py loop/test_divergence.py loop/test_resuming.py \
-	loop/test_script_data.py test_docs.py test_examples.py test_thinning.py test_version.py
+	loop/test_script_data.py test_benchmarks.py test_docs.py test_examples.py test_thinning.py test_version.py
 
 test-old: $(VENV)/old/ready
 	PYTHONPATH=$(abspath $(<D)) LIGHTNING=lightning.pytorch $(PYTEST) $(ANY_LIGHTNING:%=--ignore tests/%)
@@ -85,6 +86,13 @@ $(VENV)/deepspeed/ready: | $(VENV)/ready
 
 test-deepspeed: $(VENV)/deepspeed/ready
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m deepspeed tests/strategies
+
+$(VENV)/triton/ready: | $(VENV)/ready
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) triton==$(TRITON)
+	touch $@
+
+test-cards: $(VENV)/triton/ready
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -m triton tests/kernels/test_cards.py
 
 # Horovod asks for C++14 and torch needs C++17, so the compiler is wrapped.
 $(VENV)/horovod/ready: | $(VENV)/ready

@@ -43,22 +43,22 @@ class Launcher:
 
 
 class PreparedLaunch:
-    """A launch that recurs with other tensors, whose device, dtypes and alignments its owner keeps the same.
+    """Launches of one compiled version of a kernel, whose tensors precede its other arguments.
 
-    The kernel takes its tensors, then ``others``, then its tensor descriptors.
+    Its owner keeps the same all that Triton compiles in: the device, the dtypes, the alignments and the constants.
     """
 
-    def __init__(self, kernel: Any, programs: int, others: tuple[float, ...], warps: int, stages: int) -> None:
-        self._kernel, self._programs, self._others = kernel, programs, others
-        self._options = PINNED | {"num_warps": warps, "num_stages": stages}
+    def __init__(self, kernel: Any, **options: object) -> None:
+        self._kernel = kernel
+        self._options = PINNED | options
         self._version: Any = None
 
-    def __call__(self, tensors: Tensors, *descriptors: Any) -> None:
+    def __call__(self, programs: int, tensors: Tensors, *others: Any) -> None:
         if self._version is None:
-            self._version = self._kernel[(self._programs,)](*tensors, *self._others, *descriptors, **self._options)
+            self._version = self._kernel[(programs,)](*tensors, *others, **self._options)
             return
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        _run(self._version, self._programs, torch._C._cuda_getDevice(), *addresses, *self._others, *descriptors)
+        _run(self._version, programs, torch._C._cuda_getDevice(), *addresses, *others)
 
 
 def _run(version: Any, programs: int, device: int, *arguments: Any) -> None:

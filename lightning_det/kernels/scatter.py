@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_det.kernels import scratch
+from lightning_det.kernels.launching import launched
 from lightning_det.kernels.overloads import Update
 from lightning_det.kernels.registry import updates
 from lightning_det.kernels.segments import (
@@ -24,6 +25,7 @@ from lightning_det.kernels.segments import (
     segment_sum,
     sorting_cost,
 )
+from lightning_det.kernels.small_sums import SmallSum, as_small_sum
 
 # PyTorch's own sorted sum never visits the places that get no term, which pays in a large target that gets few.
 LARGE_TARGET = 1 << 24
@@ -47,6 +49,8 @@ class _Reduction(NamedTuple):
 
 @updates("scatter_add_", "scatter_add", "scatter_add.out")
 def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | None:
+    if small := as_small_sum(self, dim, index, src, True):
+        return partial(_add_small, small, dim, index, src)
     return scatter_reduce(self, dim, index, src, "sum")
 
 
@@ -88,6 +92,8 @@ def scatter_reduce(
 
 @updates("index_add_", "index_add", "index_add.out")
 def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex = 1) -> Update | None:
+    if alpha == 1 and (small := as_small_sum(self, dim, index, source, False)):
+        return partial(_add_small, small, dim, index, source)
     if (spread := _spread(self, dim, index, source)) is None or not spread.numel():
         return None
     dim %= spread.ndim
@@ -137,6 +143,13 @@ def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -
             target.copy_(flat.view(target.shape))
 
     return update
+
+
+def _add_small(small: SmallSum, dim: int, index: Tensor, source: Tensor, target: Tensor) -> None:
+    if not launched("small_sums_triton", target.device, target, index, source, small):
+        spread = index if index.ndim == source.ndim else _spread(target, dim, index, source)
+        assert spread is not None
+        reduce_into(target, dim % target.ndim, spread, source)
 
 
 def reduce_into(

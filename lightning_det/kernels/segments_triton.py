@@ -82,7 +82,7 @@ def _sum_pieces(
     full = (batch < outer) & (position >= start) & (first + _PIECE <= tl.load(offsets + row + 1))
 
     terms = source + batch * outer_stride + column * inner_stride
-    total = _walk(terms, row_stride, column < inner, picks, weights, first, tl.where(full, _PIECE, 0), UNROLL)
+    total = walk(terms, row_stride, column < inner, picks, weights, first, tl.where(full, _PIECE, 0), UNROLL)
     tl.store(partials + slot * inner + column, total, full & (column < inner))
 
 
@@ -102,11 +102,11 @@ def _sum_segments(
     rest = (length % _PIECE).to(tl.int32)
 
     terms = source + batch * outer_stride + column * inner_stride
-    total = _walk(terms, row_stride, column < inner, picks, weights, start + length - rest, rest, UNROLL)
+    total = walk(terms, row_stride, column < inner, picks, weights, start + length - rest, rest, UNROLL)
     if partials is not None:
         sums = partials + batch * pieces * inner + column
         first, count = (start + _PIECE - 1) // _PIECE, (length // _PIECE).to(tl.int32)
-        total = _walk(sums, inner, column < inner, None, None, first, count, UNROLL) + total
+        total = walk(sums, inner, column < inner, None, None, first, count, UNROLL) + total
 
     place = target + batch * target_outer_stride + row * target_row_stride + column * target_inner_stride
     written = (batch < outer) & (column < inner)
@@ -138,7 +138,7 @@ def _row_at(offsets, rows, halvings, position):
 
 
 @triton.jit
-def _walk(terms, row_stride, in_row, picks, weights, first, count, UNROLL: tl.constexpr):
+def walk(terms, row_stride, in_row, picks, weights, first, count, UNROLL: tl.constexpr):
     """The sum of ``count`` terms from position ``first`` on, from left to right."""
     if terms.dtype.element_ty.is_int():
         total = tl.zeros(terms.shape, tl.int64)

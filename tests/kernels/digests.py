@@ -10,10 +10,10 @@ from lightning_det import deterministic_mode
 from tests.kernels.accuracy import Draws, results
 
 
-def attend(tokens, width, masked=False, **options):
+def attend(tokens, width, masked=False, dtype=torch.bfloat16, **options):
     def case(draws):
         mask = (draws.uniform(tokens, tokens) < 0.7).cuda() if masked else None
-        inputs = [draws.track(draws.normal(2, 2, tokens, width).bfloat16()) for _ in range(3)]
+        inputs = [draws.track(draws.normal(2, 2, tokens, width).to(dtype)) for _ in range(3)]
         return F.scaled_dot_product_attention(*inputs, mask, **options).float()
 
     return case
@@ -50,6 +50,8 @@ CASES = {
     "attention, causal": attend(300, 64, is_causal=True),
     "attention, long": attend(2048, 128, is_causal=True),
     "attention, masked with dropout": attend(300, 64, masked=True, dropout_p=0.1),
+    "attention, wide": attend(300, 256, masked=True),
+    "attention, float32": attend(300, 64, dtype=torch.float32, is_causal=True),
     "grid_sample": lambda draws: F.grid_sample(draws.leaf(2, 3, 9, 9), draws.leaf(2, 40, 40, 2), align_corners=False),
     "grid_sample, one large gradient": sample_with_a_spike,
     "ctc_loss": ctc,

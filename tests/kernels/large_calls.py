@@ -48,18 +48,18 @@ def sampled(shape, points, dtype=torch.float32, grids=None, **options):
     return make
 
 
-def attention(mask=None, key_heads=8, tokens=2048, width=64, learned=False):
+def attention(mask=None, key_heads=8, tokens=2048, width=64, learned=False, dtype=torch.bfloat16):
     """`mask` is the shape from which it is broadcast, and its dtype."""
 
     def attend(query, key, value, *masks):
         return F.scaled_dot_product_attention(query, key.expand_as(query), value.expand_as(query), *masks)
 
     def make():
-        inputs = [leaf(2, heads, tokens, width, dtype=torch.bfloat16) for heads in (8, key_heads, key_heads)]
+        inputs = [leaf(2, heads, tokens, width, dtype=dtype) for heads in (8, key_heads, key_heads)]
         if mask:
-            *shape, dtype = mask
+            *shape, mask_dtype = mask
             terms = fixed(*shape)
-            inputs.append(terms > -1 if dtype == torch.bool else terms.to(dtype).requires_grad_(learned))
+            inputs.append(terms > -1 if mask_dtype == torch.bool else terms.to(mask_dtype).requires_grad_(learned))
         return Call(attend, inputs)
 
     return make
@@ -123,6 +123,9 @@ def fractional(x):
 CALLS = {
     "attention": attention(),
     "attention, long and wide": attention(width=128),
+    "attention, width 256": attention(width=256),
+    "attention, float32": attention(dtype=torch.float32),
+    "attention, width 256 in float32": attention(width=256, dtype=torch.float32),
     "attention, keys shared by the heads": attention(key_heads=1, width=128),
     "attention, boolean padding": attention((2, 1, 1, 2048, torch.bool)),
     "attention, added padding": attention((2, 8, 1, 2048, torch.bfloat16)),

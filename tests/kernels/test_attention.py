@@ -1,5 +1,8 @@
 """The package's own kernels for ``scaled_dot_product_attention``."""
 
+from contextlib import contextmanager
+from importlib import import_module
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -7,7 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.checkpoint import checkpoint
 
 from lightning_det import deterministic_mode
-from lightning_det.kernels.attention import operators
+from lightning_det.kernels import launcher
+from lightning_det.kernels.attention import operators, routing
+from lightning_det.kernels.attention.tiles import Card
 from tests.kernels.accuracy import Draws, assert_meets_the_standard, errors, results
 from tests.kernels.faithful import strides
 
@@ -18,10 +23,14 @@ on_hopper = pytest.mark.skipif(
 pytestmark = [pytest.mark.gpu, on_hopper]
 
 
-def call(queries=200, keys=None, width=64, heads=2, key_heads=None, mask=None, arrange=None, attend=None, **options):
+def call(
+    queries=200, keys=None, width=64, heads=2, key_heads=None, value_width=None, mask=None, arrange=None, attend=None,
+    **options,
+):  # fmt: skip
     def case(draws):
-        sizes = [(heads, queries), *[(key_heads or heads, keys or queries)] * 2]
-        inputs = [draws.leaf(2, *size, width) for size in sizes]
+        of_keys = key_heads or heads, keys or queries
+        sizes = [(heads, queries, width), (*of_keys, width), (*of_keys, value_width or width)]
+        inputs = [draws.leaf(2, *size) for size in sizes]
         given = mask(draws, queries, keys or queries) if mask else None
         inputs = map(arrange, inputs) if arrange else inputs
         return (attend or attention)(*inputs, given, enable_gqa=bool(key_heads), **options)
@@ -116,21 +125,106 @@ CASES = {
     "one batch for all": call(arrange=lambda x: x[:1].expand_as(x)),
     "one head for all": call(arrange=lambda x: x[:, :1].expand_as(x), is_causal=True),
 }
+# These have too many scores to be left to PyTorch.
+OTHER_WIDTHS = {
+    "width 8": call(300, width=8),
+    "width 100": call(300, width=100, is_causal=True),
+    "width 160": call(290, 333, width=160, arrange=split_off),
+    "width 256, causal and grouped": call(333, width=256, heads=6, key_heads=2, is_causal=True),
+    "width 256, many grouped keys": call(64, 2100, width=256, heads=16, key_heads=4, arrange=split_off),
+    "width 256, window": call(900, width=256, mask=window),
+    "width 256, bias": call(300, 270, width=256, mask=bias),
+    "narrower values": call(333, width=192, value_width=128, arrange=split_off, is_causal=True),
+    "wider values": call(300, width=32, value_width=72, mask=padded),
+}
+FLOAT32 = {
+    "width 24": call(300, 333, width=24, mask=padded),
+    "causal": call(700, arrange=split_off, is_causal=True),
+    "bias": call(300, 270, mask=bias),
+    "width 128, window": call(900, width=128, mask=window),
+    "narrower values": call(333, width=96, value_width=64, is_causal=True),
+}
+HOPPER_ONLY = [
+    pytest.param(call(300, width=512, is_causal=True), torch.bfloat16, id="width 512"),
+    pytest.param(call(300, width=320, mask=bias), torch.bfloat16, id="width 320, bias"),
+    pytest.param(call(300, width=256, mask=causal_and_padded), torch.float32, id="width 256 in float32"),
+    pytest.param(call(700, width=512, heads=1, is_causal=True), torch.float32, id="width 512 in float32"),
+    pytest.param(call(600, 300, 192, value_width=128, mask=bias), torch.float32, id="width 192 in float32"),
+]
+ON_ANY_CARD = [
+    *(pytest.param(case, torch.bfloat16, id=name) for name, case in (CASES | OTHER_WIDTHS).items()),
+    *(pytest.param(CASES[name], torch.float16, id=f"{name} in float16") for name in ("causal", "long", "bias")),
+    *(pytest.param(case, torch.float32, id=f"{name} in float32") for name, case in FLOAT32.items()),
+]
+
+
+@contextmanager
+def preparing_anew():
+    """Gives the module that prepares launches, and a way to change it. No launch is remembered from outside."""
+    preparing, *passes = (
+        import_module(f"lightning_det.kernels.attention.{name}_triton") for name in ("preparing", "forward", "backward")
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            for module in passes:
+                module._prepare.cache_clear()
+            yield preparing, patch
+        finally:
+            for module in passes:
+                module._prepare.cache_clear()
+
+
+@contextmanager
+def by_copy_engine():
+    """As in a long call."""
+    with preparing_anew() as (preparing, patch):
+        patch.setattr(preparing, "_SCORES_FOR_COPY_ENGINE", 0)
+        yield
+
+
+@contextmanager
+def by_pointers():
+    """As in a short call."""
+    with preparing_anew() as (preparing, patch):
+        patch.setattr(preparing, "_SCORES_FOR_COPY_ENGINE", torch.inf)
+        yield
+
+
+@contextmanager
+def as_on_ampere():
+    """With the tiles of other cards, and with Ampere's instructions, which Hopper has too."""
+    with preparing_anew() as (preparing, patch):
+        for module in (preparing, operators):
+            patch.setattr(module, "card_of", lambda device: Card.COMMON)
+        patch.setitem(launcher.PINNED, "arch", "sm80")
+        yield
+
+
+on_each_route = pytest.mark.parametrize("route", [by_copy_engine, by_pointers, as_on_ampere])
 
 
 def node(case, dtype=torch.bfloat16):
-    return type(case(Draws(dtype)).grad_fn).__name__
+    found = case(Draws(dtype)).grad_fn
+    if type(found).__name__ == "SliceBackward0":  # of a head that was padded
+        found = found.next_functions[0][0]
+    return type(found).__name__
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [*((name, torch.bfloat16) for name in CASES), *((name, torch.float16) for name in ("causal", "long", "bias"))],
-    ids=str,
-)
-def test_meets_the_standard(name, dtype):
-    assert_meets_the_standard(CASES[name], dtype)
-    with deterministic_mode():
-        assert node(CASES[name], dtype) == OURS
+@pytest.mark.parametrize(("case", "dtype"), ON_ANY_CARD + HOPPER_ONLY)
+def test_meets_the_standard_with_the_same_bits_however_it_reads(case, dtype):
+    with by_copy_engine():
+        assert_meets_the_standard(case, dtype)
+        with deterministic_mode():
+            assert node(case, dtype) == OURS
+            expected = results(case, Draws(dtype))
+    with by_pointers(), deterministic_mode(fill_uninitialized_memory=True):
+        assert all(map(torch.equal, results(case, Draws(dtype)), expected))
+
+
+@pytest.mark.parametrize(("case", "dtype"), ON_ANY_CARD)
+def test_the_tiles_of_other_cards_meet_the_standard(case, dtype):
+    with as_on_ampere():
+        assert_meets_the_standard(case, dtype)
 
 
 def test_a_slightly_wrong_gradient_does_not(monkeypatch):
@@ -160,12 +254,13 @@ def test_rows_that_see_no_key_follow_the_unfused_kernel(hidden):
     assert bool(found[0][:, :, :130].any()) == (hidden not in (False, -torch.inf))
 
 
-@pytest.mark.parametrize("boolean", [False, True])
-def test_a_mask_that_is_the_same_for_all_keys(boolean):
-    case = call(300, 333, mask=broadcast(2, 1, 300, 1, boolean=boolean))
+@on_each_route
+@pytest.mark.parametrize(("boolean", "width"), [(False, 64), (True, 64), (False, 256)])
+def test_a_mask_that_is_the_same_for_all_keys(boolean, width, route):
+    case = call(300, 333, width, mask=broadcast(2, 1, 300, 1, boolean=boolean))
     with sdpa_kernel(SDPBackend.MATH):
         exact = results(case, Draws(torch.bfloat16, torch.float64))
-    with deterministic_mode(fill_uninitialized_memory=True):
+    with route(), deterministic_mode(fill_uninitialized_memory=True):
         assert node(case) == OURS
         assert max(errors(results(case, Draws(torch.bfloat16)), exact)) < 0.005
 
@@ -188,20 +283,28 @@ def kept_by_dropout(batch, heads, queries, keys, p):
     return torch.cat(parts, 3)
 
 
+@on_each_route
 @pytest.mark.parametrize(
-    "options", [{}, {"is_causal": True}, {"mask": causal_and_padded}], ids=["plain", "causal", "masked"]
+    ("options", "dtype"),
+    [
+        pytest.param({}, torch.bfloat16, id="plain"),
+        pytest.param({"is_causal": True}, torch.bfloat16, id="causal"),
+        pytest.param({"mask": causal_and_padded}, torch.bfloat16, id="masked"),
+        pytest.param({"mask": causal_and_padded, "width": 256}, torch.bfloat16, id="wide"),
+        pytest.param({"mask": causal_and_padded}, torch.float32, id="float32"),
+    ],
 )
-def test_dropout_uses_one_mask_in_both_passes(options):
+def test_dropout_uses_one_mask_in_both_passes(options, dtype, route):
     def unfused(query, key, value, mask, is_causal=False, **_):
         mask = keep.new_ones(320, 320).tril(0 if is_causal else 320) if mask is None else mask
-        return ((query @ key.mT / 8).where(mask, -torch.inf).softmax(3) * keep / 0.7) @ value
+        return ((query @ key.mT / key.size(3) ** 0.5).where(mask, -torch.inf).softmax(3) * keep / 0.7) @ value
 
-    with deterministic_mode():
+    with route(), deterministic_mode():
         keep = kept_by_dropout(2, 2, 320, 320, 0.3)
-        exact = results(call(320, attend=unfused, **options), Draws(torch.bfloat16, torch.float64))
+        exact = results(call(320, attend=unfused, **options), Draws(dtype, torch.float64))
         torch.manual_seed(1)
-        found, next_draw = (results(call(320, dropout_p=0.3, **options), Draws(torch.bfloat16)) for _ in range(2))
-    assert max(errors(found, exact)) < 0.005
+        found, next_draw = (results(call(320, dropout_p=0.3, **options), Draws(dtype)) for _ in range(2))
+    assert max(errors(found, exact)) < (0.005 if dtype == torch.bfloat16 else 1e-5)
     assert min(errors(next_draw, exact)) > 0.1
 
 
@@ -235,13 +338,28 @@ def test_checkpointing_draws_the_same_dropout(reentrant):
 def test_other_calls_stay_with_pytorch():
     with deterministic_mode():
         assert node(call()) == OURS
-        assert OURS not in (node(call(), torch.float32), node(call(width=256)), node(call(arrange=lambda x: x[0])))
+        assert OURS not in (node(call(300, width=520)), node(call(arrange=lambda x: x[0])))
+        # Its deterministic kernels cost these little.
+        assert OURS not in (node(call(), torch.float32), node(call(width=256)))
+        assert node(call(300, width=128, heads=51), torch.float32) != OURS
+        assert node(call(300, width=256, dropout_p=0.1), torch.float32) != OURS
+        # It has only its unfused kernel for these.
+        assert node(call(300, key_heads=1), torch.float32) != OURS
+        assert OURS not in (node(call(300, width=100, mask=padded)), node(call(300, width=512, key_heads=1)))
         assert results(call(0), Draws(torch.bfloat16))[1].shape == (2, 2, 0, 64)
         with sdpa_kernel(SDPBackend.MATH):
             assert node(call()) != OURS
         with pytest.raises(RuntimeError):
             node(call(mask=lambda draws, queries, keys: padded(draws, queries, keys + 1)))
     assert node(call()) != OURS
+
+
+@pytest.mark.parametrize(("card", "served"), [(Card.COMMON, True), (None, False)])
+def test_other_cards_take_long_calls_if_they_have_tiles(card, served, monkeypatch):
+    monkeypatch.setattr(routing, "card_of", lambda device: card)
+    with as_on_ampere(), deterministic_mode():
+        assert (node(call(300)) == OURS) == served
+        assert OURS not in (node(call(200)), node(call(300, width=512)), node(call(300, key_heads=1, mask=padded)))
 
 
 LAYOUTS = {
@@ -267,6 +385,18 @@ def test_the_output_lies_in_memory_as_that_of_pytorchs_deterministic_kernels(lay
         assert (type(ours.grad_fn).__name__, strides(ours)) == (OURS, strides(stock)), options
 
 
+@pytest.mark.parametrize("arrange", [None, split_off])
+def test_other_widths_and_float32_lie_in_memory_as_pytorchs_too(arrange):
+    kinds = [({"width": 100, "is_causal": True}, torch.bfloat16), ({"is_causal": True}, torch.float32)]
+    kinds += [({"width": 192, "value_width": 128, "is_causal": True}, torch.bfloat16)]
+    for options, dtype in kinds:
+        case = call(300, arrange=arrange, **options)
+        with deterministic_mode(kernels=False):
+            stock = case(Draws(dtype))
+        with deterministic_mode():
+            assert (node(case, dtype), strides(case(Draws(dtype)))) == (OURS, strides(stock)), options
+
+
 def test_calls_of_one_shape_do_not_mistake_each_other():
     """Launches are remembered, and each of these needs its own."""
     masks = [None, padded, added, lambda draws, *sizes: draws.normal(1, 2, *sizes), bias]
@@ -290,13 +420,29 @@ def test_autocast_reaches_it():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", ["heads split off", "causal and padded", "expanded bias", "added padding, expanded"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("heads split off", "causal and padded", "expanded bias", "added padding, expanded"),
+        *("width 100", "width 256, causal and grouped", "narrower values"),
+    ],
+)
 def test_compiled_calls_give_the_same_bits(name, dynamic, monkeypatch):
+    case = (CASES | OTHER_WIDTHS)[name]
     torch.compiler.reset()
     with deterministic_mode():
-        expected = results(CASES[name], Draws(torch.bfloat16))
+        expected = results(case, Draws(torch.bfloat16))
         monkeypatch.setitem(globals(), "attention", torch.compile(attention, fullgraph=True, dynamic=dynamic))
-        assert all(map(torch.equal, results(CASES[name], Draws(torch.bfloat16)), expected))
+        assert all(map(torch.equal, results(case, Draws(torch.bfloat16)), expected))
+
+
+def test_a_compiled_call_of_a_wide_head_in_float32_gives_the_same_bits(monkeypatch):
+    case = call(600, width=256, mask=padded)
+    torch.compiler.reset()
+    with deterministic_mode():
+        expected = results(case, Draws(torch.float32))
+        monkeypatch.setitem(globals(), "attention", torch.compile(attention, fullgraph=True))
+        assert all(map(torch.equal, results(case, Draws(torch.float32)), expected))
 
 
 def test_compiled_dropout_follows_the_generator():

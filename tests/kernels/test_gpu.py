@@ -109,7 +109,8 @@ print(x.grad.sum().item())
 @pytest.mark.parametrize(
     ("rows", "terms", "bad"),
     [
-        *(pytest.param(4, 9000, bad, id=f"ranked {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(4, 9000, bad, id=f"small {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(4, 20_000, bad, id=f"ranked {bad}") for bad in (4, -1, 1 << 32)),
         *(pytest.param(4, 90_000, bad, id=f"counted {bad}") for bad in (4, -1, 1 << 32)),
         pytest.param(300, 90_000, 1 << 16, id="sorted"),
         pytest.param(1 << 22, 2, -1, id="left to PyTorch"),

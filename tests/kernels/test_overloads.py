@@ -112,12 +112,18 @@ def test_inference_mode(device, replaced):
     assert served["index_add_"] == 1
 
 
+def count_as_large(elements, monkeypatch):
+    """No target that is really large belongs to a small sum."""
+    monkeypatch.setattr(scatter, "LARGE_TARGET", elements)
+    monkeypatch.setattr(scatter, "as_small_sum", lambda *arguments: None)
+
+
 @pytest.mark.parametrize(
     ("shape", "terms", "ours"),
     [((100, 10), 3, 1), ((100, 11), 3, 0), ((100, 11), 4, 1), ((125, 1), 3, 1), ((126, 1), 3, 0)],
 )
 def test_a_large_target_that_gets_few_terms_stays_with_pytorch(shape, terms, ours, device, replaced, monkeypatch):
-    monkeypatch.setattr(scatter, "LARGE_TARGET", 1000)
+    count_as_large(1000, monkeypatch)
     index, source = torch.zeros(terms, dtype=torch.long, device=device), torch.ones(terms, shape[1], device=device)
     with replaced() as served:
         assert source.new_zeros(shape).index_add_(0, index, source)[:2, 0].tolist() == [terms, 0]
@@ -163,7 +169,7 @@ def test_bad_arguments_are_named(name, device, replaced):
 def test_bad_indices_raise(bad, declined, replaced, monkeypatch):
     """On a GPU they end the process's CUDA context, so ``test_gpu.py`` tries them in a process of their own."""
     if declined:
-        monkeypatch.setattr(scatter, "LARGE_TARGET", 0)
+        count_as_large(0, monkeypatch)
         monkeypatch.setattr(scatter, "_PLACES_A_TERM", 0)
     x = torch.ones(4)
     calls = [

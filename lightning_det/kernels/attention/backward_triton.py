@@ -1,21 +1,26 @@
 """Attention's backward pass. Importing this module imports Triton.
 
-Both launches compute the weights again. That makes seven matrix products where atomics need five, but each gradient is
-summed by one program, in one order.
+Each launch computes the weights again. That makes seven matrix products where atomics need five, or eight for a wide
+head, but each gradient is summed in one order.
 """
 
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.attention import shared_triton as shared
-from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, described, jit
+from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, jit, strides_of
 from lightning_det.kernels.attention.shared_triton import LOG2_E
+from lightning_det.kernels.attention.tiles import Tile, shares_of_group
 
 # What the first launch notes of each query for the second, a row for each head.
 # The pull is the product of the query's output and that output's gradient.
@@ -30,48 +35,85 @@ def launch(
     output, statistics, summary = results
     (of_query, of_key, of_value), of_mask = grads[:3], grads[3] if len(grads) > 3 else None
     records = None if summary is None else summary.shape
-    problem = Problem(query.shape, key.shape, query.dtype, query.device, records, dropout, causal, scale)
-    by_query, by_key = (of_query, query, output, grad), (of_key, of_value, key, value)
-    first, second = _prepare(problem, of_mask is not None, *map(Tensor.stride, by_query + by_key))
+    problem = Problem(query.shape, value.shape, query.dtype, query.device, records, dropout, causal, scale)
+    terms = mask if problem.additive else None
+    strides = strides_of(of_query, of_key, of_value, output, grad, query, key, value, terms)
+    launches = _prepare(problem, of_mask is not None, *strides)
     batch, heads, queries, _ = problem.query
     notes = statistics.new_empty(batch * heads * _NOTES.value, (queries + 3) // 4 * 4)
+    launches.queries((of_query, query, output, grad, statistics, notes, summary, seeds), (key, value, terms, of_mask))
 
-    run, owned, step, padded = first
-    run(
-        (*by_query, statistics, notes, summary, seeds),
-        described(key, 1, 1, step, padded), described(value, 1, 1, step, padded),
-        described(mask, 1, 1, owned, step), described(of_mask, 1, 1, owned, step),
-    )  # fmt: skip
-    run, owned, step, padded = second
-    run(
-        (*by_key, summary, seeds),
-        described(query, 1, 1, step, padded), described(grad, 1, 1, step, padded),
-        described(mask, 1, 1, step, owned), described(notes, 1, step),
-    )  # fmt: skip
+    sources = query, grad, terms, notes
+    if launches.values is None:
+        launches.keys((of_key, of_value, key, value, summary, seeds), sources)
+        return
+    with _summed_over_group(of_key, launches.shares) as parts:
+        launches.keys((parts, None, key, value, summary, seeds), sources)
+    with _summed_over_group(of_value, launches.shares) as parts:
+        launches.values((None, parts, key, value, summary, seeds), sources)
+
+
+class _Launches(NamedTuple):
+    queries: Launch
+    # It also gives the values' gradients, unless they have a launch of their own.
+    keys: Launch
+    values: Launch | None
+    # Into how many programs the heads that share their keys are divided.
+    shares: int
 
 
 @lru_cache(REMEMBERED_PROBLEMS)
-def _prepare(problem: Problem, of_mask: bool, *strides: tuple[int, ...]) -> tuple[Launch, Launch]:
+def _prepare(problem: Problem, of_mask: bool, *strides: tuple[int, ...]) -> _Launches:
     """``of_mask`` only tells apart two launches that are compiled differently."""
+    of_query, of_key, of_value, output, grad, query, key, value, terms = strides
     tiles = problem.tiles()
-    for_queries = problem.prepare(_for_queries, tiles.queries, problem.query, strides[:4])
-    return for_queries, problem.prepare(_for_keys, tiles.keys, problem.key, strides[4:])
+    square = [1, 1, tiles.queries.owned, tiles.queries.step]
+    blocks = [*problem.row_blocks(tiles.queries), square, square]
+    layouts = of_query, query, output, grad, key, value, terms
+    for_queries = problem.prepare(_for_queries, tiles.queries, problem.query[:3], layouts, blocks)
+
+    batch, key_heads, keys, value_width = problem.value
+    shares = 1 if tiles.values is None else shares_of_group(batch * key_heads * keys, problem.group)
+    owner = batch, key_heads * shares, keys
+    if shares > 1:
+        of_key = torch.empty(*owner, problem.query[3], device="meta").stride()
+        of_value = torch.empty(*owner, value_width, device="meta").stride()
+
+    def for_keys(tile: Tile) -> Launch:
+        blocks = [*problem.row_blocks(tile), [1, 1, tile.step, tile.owned], [1, tile.step]]
+        layouts = of_key, of_value, key, value, query, grad, terms
+        return problem.prepare(_for_keys, tile, owner, layouts, blocks, shares)
+
+    return _Launches(for_queries, for_keys(tiles.keys), tiles.values and for_keys(tiles.values), shares)
 
 
-@jit("of_query", "query", "output", "grad")
+@contextmanager
+def _summed_over_group(grad: Tensor, shares: int) -> Iterator[Tensor]:
+    """Where a launch writes each share of ``grad``."""
+    if shares == 1:
+        yield grad
+        return
+    batch, key_heads, keys, width = grad.shape
+    parts = grad.new_empty(batch, key_heads, shares, keys, width)
+    yield parts
+    torch.sum(parts, 2, out=grad)
+
+
+@jit("of_query", "query", "output", "grad", "key", "value", "terms")
 def _for_queries(
-    of_query, query, output, grad, statistics, notes, summary, seeds,
+    of_query, query, output, grad, statistics, notes, summary, seeds, key, value, terms, of_terms,
     of_query_batch, of_query_head, of_query_row, query_batch, query_head, query_row,
     output_batch, output_head, output_row, grad_batch, grad_head, grad_row,
+    key_batch, key_head, key_row, value_batch, value_head, value_row, terms_batch, terms_head, terms_row,
     summary_batch, summary_head, summary_row, summary_column, heads, queries, keys, threshold, boost, scale,
-    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr, key, value, terms, of_terms,
+    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    OWNED: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     batch, head, first = shared.place(queries, heads, OWNED, True)
     rows, number = first + tl.arange(0, OWNED), (batch * heads + head).to(tl.int64)
-    q = shared.load_rows(query, (query_batch, query_head, query_row), batch, head, rows, queries, WIDTH, PADDED)
-    g = shared.load_rows(grad, (grad_batch, grad_head, grad_row), batch, head, rows, queries, WIDTH, PADDED)
-    o = shared.load_rows(output, (output_batch, output_head, output_row), batch, head, rows, queries, WIDTH, PADDED)
+    q = shared.load_rows(query, (query_batch, query_head, query_row), batch, head, rows, queries, WIDTH)
+    g = shared.load_rows(grad, (grad_batch, grad_head, grad_row), batch, head, rows, queries, VALUE_WIDTH)
+    o = shared.load_rows(output, (output_batch, output_head, output_row), batch, head, rows, queries, VALUE_WIDTH)
     pull = tl.sum(o.to(tl.float32) * g.to(tl.float32), 1)
     # The copy engine reads whole rows, so the notes' padding is written too.
     apart = tl.cdiv(queries, 4) * 4
@@ -93,47 +135,57 @@ def _for_queries(
         tl.store(notes + _SEED * apart, row_seeds.to(tl.float32, bitcast=True), noted)
     way = shared.route(summary, masking, first, CAUSAL, False, OWNED, STEP)
 
-    total = tl.zeros((OWNED, PADDED), tl.float32)
+    key_strides = key_batch, key_head, key_row
+    value_strides = value_batch, value_head, value_row
+    terms_strides = terms_batch, terms_head, terms_row
+    total = tl.zeros(q.shape, tl.float32)
     for CHECKED in tl.static_range(2):
         for step in range(shared.steps(way, CHECKED, STEP)):
             at = shared.position(way, step, CHECKED, STEP)
             columns = at + tl.arange(0, STEP)
-            k = key.load([batch, head // GROUP, at, 0]).reshape(STEP, PADDED)
-            v = value.load([batch, head // GROUP, at, 0]).reshape(STEP, PADDED)
-            scores, of_weights = tl.dot(q, k.T) * (scale * LOG2_E), tl.dot(g, v.T)
+            k = shared.load_step(key, key_strides, batch, head // GROUP, at, keys, STEP, WIDTH)
+            v = shared.load_step(value, value_strides, batch, head // GROUP, at, keys, STEP, VALUE_WIDTH)
+            scores = shared.dot(q, k.T) * (scale * LOG2_E)
+            of_weights = shared.dot(g, v.T)
             if CHECKED:
-                scores = shared.checked(scores, masking, first, at, terms, summary, CAUSAL, False)
+                scores = shared.checked(scores, masking, first, at, terms, terms_strides, summary, CAUSAL, False)
             weights = _weights(scores, logarithm[:, None], peak[:, None], ADDITIVE)
             if seeds is not None:
                 key_seeds = tl.load(seeds + queries + columns, columns < keys, 0)[None, :]
                 of_weights = tl.where(shared.kept(row_seeds[:, None], key_seeds, threshold), of_weights * boost, 0)
             of_scores = (weights * (of_weights - pull[:, None])).to(k.dtype)
             if of_terms is not None:
-                of_terms.store([batch, head, first, at], of_scores.reshape(1, 1, OWNED, STEP))
-            total = tl.dot(of_scores, k, total)
+                shared.store_terms(of_scores, of_terms, batch, head, first, at, heads, queries, keys)
+            total = shared.dot(of_scores, k, total)
     layout = of_query_batch, of_query_head, of_query_row
     shared.store_rows(total * scale, of_query, layout, batch, head, rows, queries, WIDTH)
 
 
-@jit("of_key", "of_value", "key", "value")
+@jit("of_key", "of_value", "key", "value", "query", "grad", "terms")
 def _for_keys(
-    of_key, of_value, key, value, summary, seeds,
+    of_key, of_value, key, value, summary, seeds, query, grad, terms, notes,
     of_key_batch, of_key_head, of_key_row, of_value_batch, of_value_head, of_value_row,
     key_batch, key_head, key_row, value_batch, value_head, value_row,
+    query_batch, query_head, query_row, grad_batch, grad_head, grad_row, terms_batch, terms_head, terms_row,
     summary_batch, summary_head, summary_row, summary_column, heads, queries, keys, threshold, boost, scale,
-    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr, query, grad, terms, notes,
+    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    OWNED: tl.constexpr, STEP: tl.constexpr, SHARES: tl.constexpr,
 ):  # fmt: skip
-    """Its tiles are transposed: a row is a key."""
-    batch, own_head, first = shared.place(keys, heads // GROUP, OWNED, False)
+    """Its tiles are transposed: a row is a key. It leaves out a gradient that is None."""
+    MEMBERS: tl.constexpr = GROUP // SHARES
+    batch, share, first = shared.place(keys, heads // MEMBERS, OWNED, False)
     own = first + tl.arange(0, OWNED)
-    k = shared.load_rows(key, (key_batch, key_head, key_row), batch, own_head, own, keys, WIDTH, PADDED)
-    v = shared.load_rows(value, (value_batch, value_head, value_row), batch, own_head, own, keys, WIDTH, PADDED)
+    k = shared.load_rows(key, (key_batch, key_head, key_row), batch, share // SHARES, own, keys, WIDTH)
+    v = shared.load_rows(value, (value_batch, value_head, value_row), batch, share // SHARES, own, keys, VALUE_WIDTH)
 
-    key_total, value_total = tl.zeros((OWNED, PADDED), tl.float32), tl.zeros((OWNED, PADDED), tl.float32)
+    key_total = tl.zeros(k.shape, tl.float32)
+    value_total = tl.zeros(v.shape, tl.float32)
+    query_strides = query_batch, query_head, query_row
+    grad_strides = grad_batch, grad_head, grad_row
+    terms_strides = terms_batch, terms_head, terms_row
     summary_strides = summary_batch, summary_head, summary_row, summary_column
-    for member in range(GROUP):
-        head = own_head * GROUP + member
+    for member in range(MEMBERS):
+        head = share * MEMBERS + member
         noted = (batch * heads + head) * _NOTES
         records, masking = shared.mask_of(summary_strides, batch, head, queries, keys)
         its_summary = summary + records if summary is not None else None
@@ -144,23 +196,42 @@ def _for_keys(
         for CHECKED in tl.static_range(2):
             for step in range(shared.steps(way, CHECKED, STEP)):
                 at = shared.position(way, step, CHECKED, STEP)
-                q = query.load([batch, head, at, 0]).reshape(STEP, PADDED)
-                g = grad.load([batch, head, at, 0]).reshape(STEP, PADDED)
-                pull, logarithm = notes.load([noted + _PULL, at]), notes.load([noted + _LOGARITHM, at])
-                peak = notes.load([noted + _PEAK, at]) if ADDITIVE else None
-                scores, of_weights = tl.dot(k, q.T) * (scale * LOG2_E), tl.dot(v, g.T)
+                q = shared.load_step(query, query_strides, batch, head, at, queries, STEP, WIDTH)
+                g = shared.load_step(grad, grad_strides, batch, head, at, queries, STEP, VALUE_WIDTH)
+                if of_key is not None:
+                    pull = _load_notes(notes, noted + _PULL, at, queries, STEP)
+                logarithm = _load_notes(notes, noted + _LOGARITHM, at, queries, STEP)
+                peak = _load_notes(notes, noted + _PEAK, at, queries, STEP) if ADDITIVE else None
+                scores = shared.dot(k, q.T) * (scale * LOG2_E)
+                of_weights = shared.dot(v, g.T)
                 if CHECKED:
-                    scores = shared.checked(scores, masking, first, at, terms, its_summary, CAUSAL, True)
+                    scores = shared.checked(scores, masking, first, at, terms, terms_strides, its_summary, CAUSAL, True)
                 weights = _weights(scores, logarithm, peak, ADDITIVE)
                 used = weights
                 if seeds is not None:
-                    keep = shared.kept(notes.load([noted + _SEED, at]).to(tl.int32, bitcast=True), key_seeds, threshold)
+                    row_seeds = _load_notes(notes, noted + _SEED, at, queries, STEP).to(tl.int32, bitcast=True)
+                    keep = shared.kept(row_seeds, key_seeds, threshold)
                     used, of_weights = tl.where(keep, weights, 0), tl.where(keep, of_weights * boost, 0)
-                value_total = tl.dot(used.to(g.dtype), g, value_total)
-                key_total = tl.dot((weights * (of_weights - pull)).to(q.dtype), q, key_total)
-    key_layout, value_layout = (of_key_batch, of_key_head, of_key_row), (of_value_batch, of_value_head, of_value_row)
-    shared.store_rows(key_total * scale, of_key, key_layout, batch, own_head, own, keys, WIDTH)
-    shared.store_rows(value_total * boost, of_value, value_layout, batch, own_head, own, keys, WIDTH)
+                if of_value is not None:
+                    value_total = shared.dot(used.to(g.dtype), g, value_total)
+                if of_key is not None:
+                    key_total = shared.dot((weights * (of_weights - pull)).to(q.dtype), q, key_total)
+    if of_key is not None:
+        key_layout = of_key_batch, of_key_head, of_key_row
+        shared.store_rows(key_total * scale, of_key, key_layout, batch, share, own, keys, WIDTH)
+    if of_value is not None:
+        value_layout = of_value_batch, of_value_head, of_value_row
+        shared.store_rows(value_total * boost, of_value, value_layout, batch, share, own, keys, VALUE_WIDTH)
+
+
+@triton.jit
+def _load_notes(notes, row, at, queries, STEP: tl.constexpr):
+    if isinstance(notes, tl.tensor_descriptor):
+        return notes.load([row, at])
+    else:
+        apart = tl.cdiv(queries, 4) * 4
+        columns = at + tl.arange(0, STEP)
+        return tl.load(notes + row.to(tl.int64) * apart + columns, columns < apart, 0)[None, :]
 
 
 @triton.jit

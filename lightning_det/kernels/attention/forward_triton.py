@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.attention import shared_triton as shared
-from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, described, jit
+from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, jit, strides_of
 from lightning_det.kernels.attention.shared_triton import BOOLEAN_RECORD, CHANGES, LOG2_E, MASK_BLOCK, SHOWS
 from lightning_det.kernels.launcher import Launcher
 
@@ -28,17 +28,17 @@ def launch(
         queries = min(query.size(2), records[2] * MASK_BLOCK.value)
         keys = min(key.size(2), records[3] * MASK_BLOCK.value)
         _sum_up(summary.numel() // records[4], 4, (summary, mask), (records[1], queries, keys, *strides))
-    problem = Problem(query.shape, key.shape, query.dtype, query.device, records, dropout, causal, scale)
-    run, owned, step, padded = _prepare(problem, output.stride(), query.stride())
-    run(
-        (output, statistics, query, summary, seeds),
-        described(key, 1, 1, step, padded), described(value, 1, 1, step, padded), described(mask, 1, 1, owned, step),
-    )  # fmt: skip
+    problem = Problem(query.shape, value.shape, query.dtype, query.device, records, dropout, causal, scale)
+    terms = mask if problem.additive else None
+    run = _prepare(problem, *strides_of(output, query, key, value, terms))
+    run((output, statistics, query, summary, seeds), (key, value, terms))
 
 
 @lru_cache(REMEMBERED_PROBLEMS)
 def _prepare(problem: Problem, *strides: tuple[int, ...]) -> Launch:
-    return problem.prepare(_attend, problem.tiles().forward, problem.query, strides)
+    tile = problem.tiles().forward
+    blocks = [*problem.row_blocks(tile), [1, 1, tile.owned, tile.step]]
+    return problem.prepare(_attend, tile, problem.query[:3], strides, blocks)
 
 
 @Launcher
@@ -62,17 +62,21 @@ def _sum_up(summary, mask, heads, queries, keys, mask_batch, mask_head, mask_row
     tl.store(record, tl.max(tl.where(inside & shows, SHOWS, 0)) + tl.max(tl.where(inside & changes, CHANGES, 0)))
 
 
-@jit("output", "query")
+@jit("output", "query", "key", "value", "terms")
 def _attend(
-    output, statistics, query, summary, seeds,
+    output, statistics, query, summary, seeds, key, value, terms,
     output_batch, output_head, output_row, query_batch, query_head, query_row,
+    key_batch, key_head, key_row, value_batch, value_head, value_row, terms_batch, terms_head, terms_row,
     summary_batch, summary_head, summary_row, summary_column, heads, queries, keys, threshold, boost, scale,
-    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr, key, value, terms,
+    GROUP: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    OWNED: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     batch, head, first = shared.place(queries, heads, OWNED, True)
     rows, number = first + tl.arange(0, OWNED), (batch * heads + head).to(tl.int64)
-    q = shared.load_rows(query, (query_batch, query_head, query_row), batch, head, rows, queries, WIDTH, PADDED)
+    q = shared.load_rows(query, (query_batch, query_head, query_row), batch, head, rows, queries, WIDTH)
+    key_strides = key_batch, key_head, key_row
+    value_strides = value_batch, value_head, value_row
+    terms_strides = terms_batch, terms_head, terms_row
     summary_strides = summary_batch, summary_head, summary_row, summary_column
     records, masking = shared.mask_of(summary_strides, batch, head, queries, keys)
     if summary is not None:
@@ -84,14 +88,16 @@ def _attend(
 
     scale *= LOG2_E
     peak, total = tl.full((OWNED,), -float("inf"), tl.float32), tl.zeros((OWNED,), tl.float32)
-    mixed = tl.zeros((OWNED, PADDED), tl.float32)
+    mixed = tl.zeros((OWNED, shared.padded(VALUE_WIDTH)), tl.float32)
     for CHECKED in tl.static_range(2):
         for step in range(shared.steps(way, CHECKED, STEP)):
             at = shared.position(way, step, CHECKED, STEP)
             columns = at + tl.arange(0, STEP)
-            scores = tl.dot(q, key.load([batch, head // GROUP, at, 0]).reshape(STEP, PADDED).T)
+            k = shared.load_step(key, key_strides, batch, head // GROUP, at, keys, STEP, WIDTH)
+            scores = shared.dot(q, k.T)
             if CHECKED:
-                scores = shared.checked(scores * scale, masking, first, at, terms, summary, CAUSAL, False)
+                scores *= scale
+                scores = shared.checked(scores, masking, first, at, terms, terms_strides, summary, CAUSAL, False)
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 shift = tl.where(higher == -float("inf"), 0, higher)
                 weights = tl.exp2(scores - shift[:, None])
@@ -105,15 +111,15 @@ def _attend(
             if seeds is not None:
                 key_seeds = tl.load(seeds + queries + columns, columns < keys, 0)[None, :]
                 weights = tl.where(shared.kept(row_seeds, key_seeds, threshold), weights, 0)
-            v = value.load([batch, head // GROUP, at, 0]).reshape(STEP, PADDED)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * fading[:, None])
+            v = shared.load_step(value, value_strides, batch, head // GROUP, at, keys, STEP, VALUE_WIDTH)
+            mixed = shared.dot(weights.to(v.dtype), v, mixed * fading[:, None])
         if not CHECKED:
             peak *= scale
 
     # A query that sees no key gives zeros, as in PyTorch.
     peak, total = tl.where(total == 0, 0, peak), tl.where(total == 0, 1, total)
     mixed *= (boost / total)[:, None]
-    shared.store_rows(mixed, output, (output_batch, output_head, output_row), batch, head, rows, queries, WIDTH)
+    shared.store_rows(mixed, output, (output_batch, output_head, output_row), batch, head, rows, queries, VALUE_WIDTH)
     if ADDITIVE:
         statistics += 2 * (number * queries + rows)
         tl.store(statistics, tl.log2(total) / LOG2_E, rows < queries)

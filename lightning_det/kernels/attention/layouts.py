@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda as backends
 
-from lightning_det.kernels.attention.tiles import MASK_BLOCK
+from lightning_det.kernels.attention.tiles import MOST_KEYS
 
 # The results of PyTorch's flash kernel, of its memory-efficient one, and of the unfused one.
 AS_INPUT, TOKENS_BEFORE_HEADS, CONTIGUOUS = range(3)
@@ -18,7 +18,7 @@ def stock_layout(call: backends.SDPAParams) -> int:
 
 
 def empty_as(tensor: Tensor, layout: int, device: str | None = None) -> Tensor:
-    """A result for ``tensor``: the output for the query, or an input's gradient."""
+    """A result of the shape of ``tensor``, such as its gradient."""
     if layout == CONTIGUOUS:
         return tensor.new_empty(tensor.shape, device=device)
     # The order of broadcast axes is open, and so is that of axes which overlap the last.
@@ -29,6 +29,14 @@ def empty_as(tensor: Tensor, layout: int, device: str | None = None) -> Tensor:
             return result
     _, heads, tokens, width = tensor.shape
     return tensor.new_empty_strided(tensor.shape, (tokens * heads * width, width, heads * width, 1), device=device)
+
+
+def empty_output(query: Tensor, value: Tensor, layout: int) -> Tensor:
+    """It has the query's rows and the value's width. The flash kernel takes only calls in which both widths agree."""
+    width = value.size(3)
+    if width == query.size(3):
+        return empty_as(query, layout)
+    return empty_as(query[..., :1].expand(-1, -1, -1, width), layout)
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
@@ -44,11 +52,11 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def readable(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
-    """The copy engine repeats a row, but not a column. So a mask that is the same for all keys is one square wide."""
+    """The copy engine repeats a row, but not a column. So a mask that is the same for all keys is one tile wide."""
     if mask is None or mask.dtype == torch.bool:
         return mask
     if mask.size(3) < key.size(2):
-        mask = _aligned_copy(mask, MASK_BLOCK)
+        mask = _aligned_copy(mask, MOST_KEYS)
     elif not _is_aligned(mask):
         mask = _aligned_copy(mask, mask.size(3))
     return mask.expand(-1, -1, query.size(2), -1)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from lightning_det.kernels.attention.layouts import aligned, empty_as, readable, unexpanded, whole_vectors
-from lightning_det.kernels.attention.tiles import BOOLEAN_RECORD, MASK_BLOCK
+from lightning_det.kernels.attention import unfused
+from lightning_det.kernels.attention.layouts import aligned, empty_as, empty_output, readable, unexpanded, whole_vectors
+from lightning_det.kernels.attention.tiles import BOOLEAN_RECORD, MASK_BLOCK, Card, card_of, is_too_wide_for_tiles
 from lightning_det.kernels.launching import launch
 
 _INPUTS = (
@@ -75,6 +76,11 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *ot
     if mask is None and seeds is None and _suits_cudnn(query, key, value, causal):
         return _forward_by_cudnn(query, key, value, causal, scale, layout)
     results = _results(query, key, value, mask, *others)
+    if is_too_wide_for_tiles(query.dtype, query.size(3), value.size(3)):
+        with torch._C._DisableAutocast():
+            unfused.forward(results[0], query, key, value, mask, causal, scale)
+        # The other results are not needed, but must repeat.
+        return [results[0], *(result.zero_() for result in results[1:])]
     inputs = *map(aligned, (query, key, value)), readable(mask, query, key)
     launch("attention.forward_triton", query.device, results, *inputs, seeds, dropout, causal, scale)
     return results
@@ -84,6 +90,11 @@ def _backward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *o
     *options, _layout, output, statistics, summary, grad, of_mask = others
     grads = _gradients(query, key, value, mask, *others)
     wanted = grads if of_mask else grads[:3]
+    if is_too_wide_for_tiles(query.dtype, query.size(3), value.size(3)):
+        *_, causal, scale = options
+        with torch._C._DisableAutocast():
+            unfused.backward(wanted, output, grad, query, key, value, mask, causal, scale)
+        return grads
     inputs = *map(aligned, (grad, query, key, value)), readable(mask, query, key)
     launch("attention.backward_triton", query.device, wanted, (output, statistics, summary), *inputs, *options)
     return grads
@@ -103,6 +114,7 @@ def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> boo
     """Only cuDNN's backward pass varies."""
     (_, _, queries, width), keys = query.shape, key.size(2)
     usual = width == 128 and min(queries, keys) >= _KEYS_FOR_CUDNN and (queries == keys or not causal)
+    usual = usual and value.size(3) == width and query.itemsize == 2 and card_of(query.device) is Card.HOPPER
     usual = usual and 0 not in (*query.stride(), *key.stride(), *value.stride())
     return usual and torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cudnn.is_available()
 
@@ -114,7 +126,8 @@ def _results(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *ot
     """
     additive = mask is not None and mask.dtype != torch.bool
     *_, layout = others
-    results = [empty_as(query, layout), query.new_empty((*query.shape[:3], 1 + additive), dtype=torch.float32)]
+    statistics = query.new_empty((*query.shape[:3], 1 + additive), dtype=torch.float32)
+    results = [empty_output(query, value, layout), statistics]
     if mask is not None:
         blocks = [(size + MASK_BLOCK - 1) // MASK_BLOCK for size in mask.shape[2:]]
         results.append(

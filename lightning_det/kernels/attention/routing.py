@@ -1,7 +1,6 @@
 """Which calls of ``scaled_dot_product_attention`` this package takes. All others stay with PyTorch's kernels."""
 
 from contextlib import ExitStack
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,16 +9,24 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.backends import cuda as backends
 from torch.library import Library
+from torch.nn.functional import pad
 
-from lightning_det.kernels.attention.layouts import stock_layout
+from lightning_det.kernels.attention.layouts import AS_INPUT, CONTIGUOUS, stock_layout
 from lightning_det.kernels.attention.operators import Attention, define_operators
+from lightning_det.kernels.attention.tiles import Card, card_of, is_too_wide_for_tiles, widest_head
 from lightning_det.kernels.launching import has_triton
 from lightning_det.kernels.registry import override
 
 # Other subclasses, such as DTensor, have rules for PyTorch's operators only.
 _PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-_HOPPER = 9
-_WIDTHS = range(16, 129, 8)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# On Hopper, in half precision, these are served at any length.
+_USUAL_WIDTHS = range(16, 129, 8)
+# PyTorch's deterministic backward pass has one program for each head. That costs little where a head has few scores.
+_FEW_SCORES = 256 * 256
+# With more heads than these, its default for wide heads in float32 has no more programs either.
+_MANY_HEADS = 100
+_WIDEST_FOR_CUDNN = 256
 
 
 def register(library: Library, undo: ExitStack) -> None:
@@ -46,10 +53,18 @@ def attend(
         return None
     if attn_mask is not None and (is_causal or not _mask_fits(attn_mask, query, key)):
         return None
-    if not (_is_wanted() and _is_hopper(query.device) and has_triton(query.device)):
+    card = card_of(query.device)
+    if card is None or not (_is_quicker(card, query, value, dropout_p) and _is_wanted() and has_triton(query.device)):
         return None
     layout = stock_layout(backends.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa))
+    # Where the unfused kernel is PyTorch's default too, the mode costs nothing, and there is a second derivative.
+    if layout == CONTIGUOUS and not _is_cudnns_by_default(card, query, value):
+        return None
     batch, heads, queries, width = query.shape
+    spare = -int(width) % 8
+    # Only the flash kernel takes rows that are not whole vectors, and it pads them as is done below.
+    if (spare or value.size(3) % 8) and layout != AS_INPUT:
+        return None
     if attn_mask is not None and attn_mask.ndim < 4:
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
     seeds = None
@@ -57,18 +72,41 @@ def attend(
         shape = batch, heads, queries + key.size(2)
         seeds = torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32, device=query.device)
     scale = int(width) ** -0.5 if scale is None else scale
-    return Attention.apply(query, key, value, attn_mask, seeds, dropout_p, is_causal, scale, layout)
+    if spare:
+        query, key, value = (pad(tensor, (0, spare)) for tensor in (query, key, value))
+    output = Attention.apply(query, key, value, attn_mask, seeds, dropout_p, is_causal, scale, layout)
+    return output[..., :width] if spare else output
 
 
 def _fit(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
-    if query.dtype not in (torch.bfloat16, torch.float16):
+    if query.dtype not in _DTYPES:
         return False
     for tensor in (query, key, value):
         if not _is_plain(tensor, query) or tensor.dtype != query.dtype or tensor.ndim != 4 or not tensor.numel():
             return False
     (batch, heads, _, width), (key_batch, key_heads, _, key_width) = query.shape, key.shape
     heads_fit = heads == key_heads or (grouped and heads % key_heads == 0)
-    return heads_fit and key.shape == value.shape and (batch, width) == (key_batch, key_width) and int(width) in _WIDTHS
+    return heads_fit and key.shape[:3] == value.shape[:3] and (batch, width) == (key_batch, key_width)
+
+
+def _is_quicker(card: Card, query: Tensor, value: Tensor, dropout: float) -> bool:
+    """Than PyTorch's deterministic kernels, to judge by the shape."""
+    batch, heads, queries, width = query.shape
+    _, key_heads, keys, value_width = value.shape
+    if card is Card.HOPPER and query.itemsize == 2 and width == value_width and int(width) in _USUAL_WIDTHS:
+        return True
+    if queries * keys <= _FEW_SCORES:
+        return False
+    widest = max(int(width), int(value_width))
+    if query.dtype == torch.float32 and widest > 64 and batch * heads > _MANY_HEADS:
+        return False
+    if is_too_wide_for_tiles(query.dtype, width, value_width):
+        return not dropout and heads == key_heads
+    return widest <= widest_head(card, query.dtype)
+
+
+def _is_cudnns_by_default(card: Card, query: Tensor, value: Tensor) -> bool:
+    return card is Card.HOPPER and query.itemsize == 2 and max(query.size(3), value.size(3)) <= _WIDEST_FOR_CUDNN
 
 
 def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
@@ -89,9 +127,3 @@ def _is_wanted() -> bool:
     exported = torch.compiler.is_exporting() or torch._C._is_tracing()
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return fused and not exported and not transformed
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    """The tiles need its shared memory and its copy engine."""
-    return torch.cuda.get_device_capability(device)[0] == _HOPPER

@@ -24,6 +24,14 @@ _PROGRAMS_A_ROUND = tl.constexpr(512)
 _BLOCKS_AT_ONCE = tl.constexpr(128)
 _LOWEST = tl.constexpr(-3e38)
 
+padded = triton.constexpr_function(tiles.padded)
+
+
+@triton.jit
+def dot(left, right, total=None):
+    """As in PyTorch's fused kernel, a float32 product is made of three in TF32, which keep its precision."""
+    return tl.dot(left, right, total, "tf32x3" if left.dtype.is_fp32() else None)
+
 
 @triton.jit
 def place(length, heads, OWNED: tl.constexpr, BACKWARDS: tl.constexpr):
@@ -40,23 +48,69 @@ def place(length, heads, OWNED: tl.constexpr, BACKWARDS: tl.constexpr):
 
 
 @triton.jit
-def tile_of(tensor, strides, batch, head, rows, length, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    """The pointers to some rows of a head, and which of them are inside it."""
+def _row_starts(tensor, strides, batch, head, rows):
     starts = batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1] + rows.to(tl.int64) * strides[2]
-    columns = tl.arange(0, PADDED)[None, :]
-    return tensor + starts[:, None] * 8 + columns, (rows[:, None] < length) & (columns < WIDTH)
+    return tensor + starts[:, None] * 8
 
 
 @triton.jit
-def load_rows(tensor, strides, batch, head, rows, length, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    pointers, inside = tile_of(tensor, strides, batch, head, rows, length, WIDTH, PADDED)
+def _tile_of(tensor, strides, batch, head, rows, length, WIDTH: tl.constexpr):
+    """The pointers to some rows of a head, and which of them are inside it."""
+    columns = tl.arange(0, padded(WIDTH))[None, :]
+    return _row_starts(tensor, strides, batch, head, rows) + columns, (rows[:, None] < length) & (columns < WIDTH)
+
+
+@triton.jit
+def load_rows(tensor, strides, batch, head, rows, length, WIDTH: tl.constexpr):
+    pointers, inside = _tile_of(tensor, strides, batch, head, rows, length, WIDTH)
     return tl.load(pointers, inside, 0)
 
 
 @triton.jit
 def store_rows(values, tensor, strides, batch, head, rows, length, WIDTH: tl.constexpr):
-    pointers, inside = tile_of(tensor, strides, batch, head, rows, length, WIDTH, values.shape[1])
+    pointers, inside = _tile_of(tensor, strides, batch, head, rows, length, WIDTH)
     tl.store(pointers, values.to(tensor.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_step(source, strides, batch, head, at, length, STEP: tl.constexpr, WIDTH: tl.constexpr):
+    """The rows from ``at`` on. A source is a descriptor for Hopper's copy engine, or a pointer."""
+    if isinstance(source, tl.tensor_descriptor):
+        return source.load([batch, head, at, 0]).reshape(STEP, padded(WIDTH))
+    else:
+        return load_rows(source, strides, batch, head, at + tl.arange(0, STEP), length, WIDTH)
+
+
+@triton.jit
+def _terms_at(row, key, queries, keys, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The rows of a tile of a mask, and which places are inside it. Its rows are whole vectors of 8 elements."""
+    rows = row + tl.arange(0, ROWS)
+    columns = tl.multiple_of(key, COLUMNS) + tl.arange(0, COLUMNS)
+    return rows, (rows[:, None] < queries) & (columns[None, :] < tl.cdiv(keys, 8) * 8)
+
+
+@triton.jit
+def _load_terms(terms, strides, masking, row, key, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    mask_batch, mask_head, _, summary_column, queries, keys = masking
+    # A mask that is the same for all keys is only one tile wide.
+    column = tl.where(summary_column > 0, key, key % MASK_BLOCK)
+    if isinstance(terms, tl.tensor_descriptor):
+        return terms.load([mask_batch, mask_head, row, column]).reshape(ROWS, COLUMNS)
+    else:
+        rows, inside = _terms_at(row, key, queries, keys, ROWS, COLUMNS)
+        columns = tl.multiple_of(column, 16) + tl.arange(0, COLUMNS)[None, :]
+        return tl.load(_row_starts(terms, strides, mask_batch, mask_head, rows) + columns, inside, 0)
+
+
+@triton.jit
+def store_terms(values, of_terms, batch, head, row, key, heads, queries, keys):
+    """A tile of the mask's gradient, which is contiguous."""
+    if isinstance(of_terms, tl.tensor_descriptor):
+        of_terms.store([batch, head, row, key], values.reshape(1, 1, values.shape[0], values.shape[1]))
+    else:
+        rows, inside = _terms_at(row, key, queries, keys, values.shape[0], values.shape[1])
+        starts = ((batch * heads + head).to(tl.int64) * queries + rows) * tl.cdiv(keys, 8) * 8
+        tl.store(of_terms + starts[:, None] + key + tl.arange(0, values.shape[1])[None, :], values, inside)
 
 
 @triton.jit
@@ -122,21 +176,18 @@ def position(way, step, CHECKED: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def checked(scores, masking, first, at, terms, summary, CAUSAL: tl.constexpr, OWNS_KEYS: tl.constexpr):
+def checked(scores, masking, first, at, terms, strides, summary, CAUSAL: tl.constexpr, OWNS_KEYS: tl.constexpr):
     """The scores with the mask applied. Their rows are owned and start at ``first``, and their columns at ``at``."""
-    mask_batch, mask_head, _, summary_column, queries, keys = masking
+    _, _, _, _, queries, keys = masking
     own, offset = first + tl.arange(0, scores.shape[0]), tl.arange(0, scores.shape[1])[None, :]
     shown = at + offset < (queries if OWNS_KEYS else keys)
     if CAUSAL:
         shown &= own[:, None] <= at + offset if OWNS_KEYS else own[:, None] >= at + offset
     if terms is not None:
-        # Of a mask that is the same for all keys, there is one square's width.
-        column = first if OWNS_KEYS else at
-        column = tl.where(summary_column > 0, column, column % MASK_BLOCK)
         if OWNS_KEYS:
-            added = terms.load([mask_batch, mask_head, at, column]).reshape(scores.shape[1], scores.shape[0]).T
+            added = _load_terms(terms, strides, masking, at, first, scores.shape[1], scores.shape[0]).T
         else:
-            added = terms.load([mask_batch, mask_head, first, column]).reshape(scores.shape)
+            added = _load_terms(terms, strides, masking, first, at, scores.shape[0], scores.shape[1])
         added = added.to(tl.float32)
         shown &= added != -float("inf")
         # The lowest finite number must stay finite: a row that has nothing else attends to all keys alike.

@@ -1,0 +1,85 @@
+"""Small calls of ``scatter_add`` and ``index_add``, whose time would go into the host's checks, views and launches.
+
+Whether a call is small, and how its operands lie in memory, is worked out once for each shape. One launch then does
+all, with the bits of the segment sum.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_REMEMBERED_CALLS = 1024
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+# Each program reads the whole index, a block at a time. Beyond these sizes it is quicker to sort the index once.
+BLOCK = 2048
+_MOST_TERMS = 1 << 14
+_MOST_READS = 1 << 24
+_MOST_COLUMNS = 128
+
+
+class SmallSum(NamedTuple):
+    """The operands are seen as (outer, rows, inner) tensors. The target and the source's rows are contiguous."""
+
+    programs: int
+    # What a program owns of the target.
+    own_rows: int
+    columns: int
+    terms: int
+    rows: int
+    inner: int
+    index_stride: int
+    outer_stride: int
+    row_stride: int
+
+
+def as_small_sum(target: Tensor, dim: int, index: Tensor, source: Tensor, spread: bool) -> SmallSum | None:
+    """None for any other call, a malformed one too. A ``spread`` index has the source's shape, as for ``scatter``."""
+    device = target.get_device()
+    if device < 0 or not device == index.get_device() == source.get_device() or not target.is_contiguous():
+        return None
+    if target.dtype != source.dtype or target.dtype not in _DTYPES or index.dtype not in (torch.int64, torch.int32):
+        return None
+    return _from_layouts(target.shape, dim, index.shape, index.stride(), source.shape, source.stride(), spread)
+
+
+@lru_cache(_REMEMBERED_CALLS)
+def _from_layouts(
+    target: Sequence[int], dim: int, index: Sequence[int], index_strides: Sequence[int],
+    source: Sequence[int], source_strides: Sequence[int], spread: bool,
+) -> SmallSum | None:  # fmt: skip
+    if not -len(target) <= dim < len(target) or len(source) != len(target) or 0 in (*target, *source):
+        return None
+    dim %= len(target)
+    terms = source[dim]
+    others = [axis for axis in range(len(target)) if axis != dim and source[axis] > 1]
+    if (*target[:dim], terms, *target[dim + 1 :]) != source or index != (source if spread else (terms,)):
+        return None
+    if spread and any(index_strides[axis] for axis in others):
+        return None
+    outer_stride = _merged_stride(source, source_strides, [axis for axis in others if axis < dim])
+    inner_stride = _merged_stride(source, source_strides, [axis for axis in others if axis > dim])
+    if outer_stride is None or inner_stride != 1:
+        return None
+
+    rows = target[dim]
+    inner = math.prod(target[dim + 1 :])
+    # Enough programs to fill a card, and no more, since each reads the index.
+    own_rows = 4 if rows <= 512 else 8 if rows <= 2048 else 16
+    columns = min(1 << (inner - 1).bit_length(), _MOST_COLUMNS)
+    programs = math.prod(target[:dim]) * math.ceil(rows / own_rows) * math.ceil(inner / columns)
+    if terms > _MOST_TERMS or programs * max(terms, BLOCK) > _MOST_READS:
+        return None
+    index_stride = index_strides[dim if spread else 0]
+    return SmallSum(programs, own_rows, columns, terms, rows, inner, index_stride, outer_stride, source_strides[dim])
+
+
+def _merged_stride(shape: Sequence[int], strides: Sequence[int], axes: list[int]) -> int | None:
+    """The stride of these axes seen as one, if they can be."""
+    if any(strides[outer] != strides[inner] * shape[inner] for outer, inner in pairwise(axes)):
+        return None
+    return strides[axes[-1]] if axes else 1

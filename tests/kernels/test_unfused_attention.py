@@ -1,0 +1,53 @@
+"""Attention for wide heads in float32 is made of PyTorch's operators, so a CPU can check it."""
+
+import pytest
+import torch
+
+from lightning_det.kernels import scratch
+from lightning_det.kernels.attention import unfused
+from lightning_det.kernels.attention.layouts import TOKENS_BEFORE_HEADS
+from lightning_det.kernels.attention.operators import Attention
+from tests.kernels.accuracy import Draws, errors, results
+from tests.kernels.test_attention import added, bias, broadcast, call, causal_and_padded, split_off
+
+CASES = {
+    "plain": {"value_width": 24, "arrange": split_off},
+    "causal": {"is_causal": True},
+    "causal, more keys": {"keys": 90, "is_causal": True},
+    "causal, more queries": {"keys": 20, "is_causal": True},
+    "causal and padded": {"mask": causal_and_padded},
+    "added mask": {"mask": added},
+    "bias": {"keys": 45, "mask": bias},
+    "rows that see no key": {"mask": broadcast(2, 1, 50, 1, boolean=True)},
+    "one head for all": {"arrange": lambda x: x[:, :1].expand_as(x)},
+}
+
+
+def ours(query, key, value, mask, is_causal=False, **_):
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    return Attention.apply(query, key, value, mask, None, 0.0, is_causal, key.size(3) ** -0.5, TOKENS_BEFORE_HEADS)
+
+
+def largest_error(options):
+    exact = results(call(50, width=136, **options), Draws(torch.float32, torch.float64, "cpu"))
+    found = results(call(50, width=136, attend=ours, **options), Draws(torch.float32, device="cpu"))
+    return torch.tensor(errors(found, exact)).max()
+
+
+@pytest.fixture(autouse=True)
+def several_blocks(monkeypatch):
+    monkeypatch.setattr(unfused, "_QUERIES", 16)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("floor", [1, scratch.FLOOR], ids=["head by head", "all heads at once"])
+def test_it_agrees_with_float64(name, floor, monkeypatch):
+    monkeypatch.setattr(scratch, "FLOOR", floor)
+    assert largest_error(CASES[name]) < 2e-6
+
+
+def test_a_key_that_is_left_out_is_noticed(monkeypatch):
+    blocks = unfused._blocks
+    monkeypatch.setattr(unfused, "_blocks", lambda *arguments: ((block, slice(49)) for block, _ in blocks(*arguments)))
+    assert largest_error({}) > 0.01
