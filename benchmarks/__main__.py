@@ -1,9 +1,7 @@
 """Measures the package against its yardsticks. Those that need a GPU are skipped without one."""
 
 import argparse
-import logging
 import os
-import warnings
 from functools import partial
 
 import torch
@@ -23,6 +21,7 @@ from benchmarks import (
     user_state,
     zoo_steps,
 )
+from benchmarks.fitting import quieten
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
@@ -38,12 +37,14 @@ ON_CPU = {
 }
 ON_GPU = {
     "gpu-steps": zoo_steps.measure,
+    "gpu-control": zoo_steps.control,
     "gpu-compiled": steps.compiled,
     "gpu-ranks": shared_card.measure,
     "gpu-overlap": summation.overlap_on_nccl,
     "gpu-fingerprint": fingerprint.on_gpu,
     "gpu-metrics": partial(metrics.measure, "cuda"),
     **{group.__name__: partial(kernels.measure, group) for group in kernels.GROUPS},
+    "architectures": gpu_time.of_architectures,
     "gpu-busy": gpu_time.measure,
 }
 
@@ -57,8 +58,7 @@ def main() -> None:
         parser.error(f"there is no benchmark {unknown[0]}. Choose from {', '.join(known)}.")
     # cuBLAS reads this once, so all contenders share it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    logging.disable(logging.INFO)
-    warnings.filterwarnings("ignore", "(?!lightning_det)")
+    quieten()
     torch.manual_seed(0)
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     cpu = torch.cpu.get_capabilities().get("cpu_name")

@@ -1,7 +1,9 @@
 """Short fits in a real Trainer, each timed from inside once it has warmed up."""
 
+import logging
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -21,7 +23,15 @@ ON_GPU = {"accelerator": "cuda", "precision": "bf16-mixed"}
 WARM_UP_STEPS = 4
 
 
+def quieten() -> None:
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", "(?!lightning_det)")
+
+
 class Learner(pl.LightningModule):
+    # On a GPU.
+    precision = "bf16-mixed"
+
     def __init__(self, net: nn.Module, loss: Callable[..., Tensor], optimizer: Any = torch.optim.AdamW) -> None:
         super().__init__()
         self.net, self.loss, self.optimizer_class = net, loss, optimizer

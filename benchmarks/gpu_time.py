@@ -10,13 +10,14 @@ import pytorch_lightning as pl
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import attention, steps, zoo
+from benchmarks import architectures, attention, steps, zoo
 from benchmarks.fitting import ON_GPU, STOCK, WARM_UP_STEPS, fit, repeating
 from benchmarks.kernels import MODES
+from benchmarks.kernels_operators import Workload
 from benchmarks.models import Job
-from benchmarks.timing import OURS, seconds_a_call
+from benchmarks.timing import OURS, judged, seconds_a_call
 
-STEPS, CALLS = 2, 20
+STEPS, CALLS = 2, 5
 
 
 class ProfilesSteps(pl.Callback):
@@ -47,21 +48,33 @@ def _report(title: str, stock: Counter[str], ours: Counter[str]) -> None:
 def of_step(title: str, job: Job) -> None:
     model, batch = job
     watches = {STOCK: ProfilesSteps(), OURS: ProfilesSteps()}
+    options = ON_GPU | {"precision": model.precision}
     for contender, watch in watches.items():
-        fit(contender, model, repeating(*batch), max_steps=WARM_UP_STEPS + STEPS, callbacks=[watch], **ON_GPU)
+        fit(contender, model, repeating(*batch), max_steps=WARM_UP_STEPS + STEPS, callbacks=[watch], **options)
     _report(title, *(_milliseconds_by_kernel(watch.profile, STEPS) for watch in watches.values()))
+
+
+def of_workload(workload: Workload, mode: str) -> Counter[str]:
+    with MODES[mode]():
+        seconds_a_call(workload, CALLS, torch.cuda.synchronize)
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            seconds_a_call(workload, CALLS, torch.cuda.synchronize)
+    return _milliseconds_by_kernel(recorded, CALLS)
 
 
 def of_attention() -> None:
     for title, workload in attention.attention():
-        times = []
-        for mode in ("nondeterministic", OURS):
-            with MODES[mode]():
-                seconds_a_call(workload, CALLS, torch.cuda.synchronize)
-                with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-                    seconds_a_call(workload, CALLS, torch.cuda.synchronize)
-            times.append(_milliseconds_by_kernel(recorded, CALLS))
-        _report(title, *times)
+        _report(title, of_workload(workload, "nondeterministic"), of_workload(workload, OURS))
+
+
+def of_architectures() -> None:
+    for dtype in (torch.bfloat16, torch.float32):
+        print(f"Attention in {dtype}: the GPU's busy time without {OURS}, and with it as a multiple of that")
+        for name, call in architectures.CALLS.items():
+            workload = architectures.workload(call, dtype)
+            stock = of_workload(workload, "nondeterministic").total()
+            ratio = of_workload(workload, OURS).total() / stock
+            print(f"  {name:<26}{stock:8.3f} ms{ratio:7.2f}x  {judged(ratio, 1.5)}", flush=True)
 
 
 def measure() -> None:

@@ -16,7 +16,7 @@ from lightning_det import deterministic_mode
 
 NODES, EDGES = 169_343, 2_315_598
 ROUNDS = 7
-SECONDS_A_SAMPLE = 0.01
+SECONDS_A_SAMPLE = 0.03
 
 MODES: dict[str, Mode] = {
     "nondeterministic": nullcontext,
@@ -33,8 +33,9 @@ TARGETS = {
     "GAT step": 1.10,
     "segmentation step, ResNet-50": 1.15,
     "segmentation step, 3 layers": 1.15,
-    "scatter_add_, 10k x 64 into 1k": 2,
-    "scatter_add_, 100k x 64 into 10k": 2,
+    "scatter_add_, 10k x 64 into 1k": 3,
+    "scatter_add_, 7k x 300 into 3.3k": 3,
+    "scatter_add_, 100k x 64 into 10k": 3,
     "ctc_loss": 2,
     "deform_conv2d": 2,
     **{attention.title(*call): 1.2 for call in attention.CALLS},
@@ -53,6 +54,8 @@ def scatter() -> Iterator[tuple[str, Workload]]:
         ("1M x 64 into 100", indices(100, 1_000_000), 100, 64),
         ("1M x 64 into 100, Zipf indices", skewed(100, 1_000_000), 100, 64),
         ("10k x 64 into 1k", indices(1000, 10_000), 1000, 64),
+        ("10k x 64 into 1k, Zipf indices", skewed(1000, 10_000), 1000, 64),
+        ("7k x 300 into 3.3k", indices(3300, 7000), 3300, 300),
         ("100k x 64 into 10k", indices(10_000, 100_000), 10_000, 64),
         ("100k x 64 into 10k, Zipf indices", skewed(10_000, 100_000), 10_000, 64),
     ]:

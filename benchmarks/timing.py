@@ -1,11 +1,14 @@
 """Timing of contenders that take turns in one run, so that drift in clocks and load falls on all of them alike."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
+
+from scipy import stats
 
 OURS = "lightning_det"
 
@@ -13,15 +16,46 @@ Mode = Callable[[], AbstractContextManager[object]]
 
 
 class Timing(NamedTuple):
-    """Seconds: the median and the quartiles around it."""
+    """Seconds: the median, the quartiles around it, and the time of each round."""
 
     low: float
     median: float
     high: float
+    rounds: list[float]
 
     def __str__(self) -> str:
         scale, unit = (1e3, "ms") if self.median >= 1e-4 else (1e6, "us")
         return f"{self.median * scale:.3f} {unit} ({self.low * scale:.3f} to {self.high * scale:.3f})"
+
+
+class Ratio(NamedTuple):
+    value: float
+    # Its 95% confidence interval reaches this far to each side, in natural logarithms.
+    margin: float
+
+    @property
+    def low(self) -> float:
+        return self.value * math.exp(-self.margin)
+
+    @property
+    def high(self) -> float:
+        return self.value * math.exp(self.margin)
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f}x ({self.low:.3f} to {self.high:.3f})"
+
+
+def ratio_of(seconds: Sequence[float], yardstick: Sequence[float]) -> Ratio:
+    """The geometric mean of each round's ratio. A median would miss a cost that only some rounds pay."""
+    logarithms = [math.log(taken / other) for taken, other in zip(seconds, yardstick, strict=True)]
+    error = statistics.stdev(logarithms) / math.sqrt(len(logarithms))
+    return Ratio(math.exp(statistics.mean(logarithms)), error * float(stats.t.ppf(0.975, len(logarithms) - 1)))
+
+
+def mean_ratio(ratios: Sequence[Ratio]) -> Ratio:
+    """The geometric mean of ratios that were measured apart."""
+    margin = math.hypot(*(ratio.margin for ratio in ratios)) / len(ratios)
+    return Ratio(statistics.geometric_mean(ratio.value for ratio in ratios), margin)
 
 
 def take_turns(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Timing]:
@@ -31,7 +65,10 @@ def take_turns(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict
     for turn in range(rounds + 1):
         for name in names if turn % 2 else reversed(names):
             samples[name].append(measures[name]())
-    return {name: Timing(*statistics.quantiles(seconds[1:], method="inclusive")) for name, seconds in samples.items()}
+    timed = {name: seconds[1:] for name, seconds in samples.items()}
+    return {
+        name: Timing(*statistics.quantiles(seconds, method="inclusive"), seconds) for name, seconds in timed.items()
+    }
 
 
 def seconds_a_call(workload: Callable[[], object], calls: int = 1, synchronize: Callable[[], object] = bool) -> float:
@@ -64,8 +101,8 @@ def judged(value: float, most: float) -> str:
 def report(title: str, timings: Mapping[str, Timing], most: float | None = None) -> None:
     """Print each contender's time, also as a multiple of the first one's. ``most`` is the target for ours."""
     print(title)
-    yardstick = next(iter(timings.values())).median
+    yardstick = next(iter(timings.values()))
     for name, timing in timings.items():
-        cost = timing.median / yardstick
-        verdict = f"  {judged(cost, most)}" if most and name == OURS else ""
-        print(f"  {name:<34}{timing!s:<36}{cost:.3f}x{verdict}", flush=True)
+        cost = ratio_of(timing.rounds, yardstick.rounds)
+        verdict = f"  {judged(cost.value, most)}" if most and name == OURS else ""
+        print(f"  {name:<34}{timing!s:<36}{'' if timing is yardstick else cost}{verdict}", flush=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks import small_models
 from benchmarks.fitting import Learner
 from benchmarks.models import Job
 
@@ -83,6 +84,30 @@ def _lora() -> Job:
     return learner, batch
 
 
+def _gemma() -> Job:
+    sizes = {"hidden_size": 1152, "intermediate_size": 6912, "num_attention_heads": 4, "num_key_value_heads": 1}
+    return _language("Gemma3ForCausalLM", 2, 4096, vocab_size=32_000, num_hidden_layers=6, sliding_window=512, **sizes)
+
+
+def _deberta() -> Job:
+    tokens = torch.randint(5, 30_000, (16, 512))
+    relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 6}
+    inputs = {"input_ids": tokens, "labels": tokens}
+    return _transformer("DebertaV2ForMaskedLM", inputs, vocab_size=30_000, **relative, **sizes)
+
+
+def _experts() -> Job:
+    sizes = _MIXTRAL | {"intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 4}
+    return _language("MixtralForCausalLM", 4, 1024, num_hidden_layers=4, **sizes)
+
+
+def _in_float32(build: Callable[..., Job], *arguments: Any, **options: Any) -> Job:
+    learner, batch = build(*arguments, **options)
+    learner.precision = "32-true"
+    return learner, batch
+
+
 def _labelled(
     name: str, field: str, shape: tuple[int, ...], classes: int, labels: tuple[int, ...], **options: Any
 ) -> Job:
@@ -90,7 +115,7 @@ def _labelled(
     return _transformer(name, inputs, **options)
 
 
-MODELS: dict[str, Callable[[], Job]] = {
+LARGE: dict[str, Callable[[], Job]] = {
     "ResNet-50": partial(_classifier, "resnet50"),
     "EfficientNet-B0": partial(_classifier, "efficientnet_b0"),
     "ConvNeXt-T": partial(_classifier, "convnext_tiny"),
@@ -118,6 +143,19 @@ MODELS: dict[str, Callable[[], Job]] = {
         _labelled, "WhisperForConditionalGeneration", "input_features", (80, 3000), 50_000, (100,), use_cache=False
     ),
 }
+# Short steps, float32, wide heads and many small operators.
+EVERYDAY: dict[str, Callable[[], Job]] = {
+    "MLP, float32": partial(_in_float32, small_models.mlp),
+    "ResNet-18, float32": partial(_in_float32, _classifier, "resnet18", (128, 3, 32, 32)),
+    "Hash grid, float32": partial(_in_float32, small_models.hash_grid),
+    "GIN, float32": partial(_in_float32, small_models.gin),
+    "GPT-2, float32": partial(_in_float32, _language, "GPT2LMHeadModel", 4, 1024, n_layer=4),
+    "Gemma 3": _gemma,
+    "DeBERTa": _deberta,
+    "32 experts": _experts,
+    "DenseNet-121": partial(_classifier, "densenet121", (64, 3, 224, 224)),
+}
+MODELS = LARGE | EVERYDAY
 
 
 def build(name: str) -> Job:
