@@ -1,4 +1,4 @@
-"""The command line: `lightning-det check`, `replay`, `diff` and `show`."""
+"""The command line: `lightning-det run`, `check`, `replay`, `diff` and `show`."""
 
 import argparse
 import json
@@ -7,12 +7,14 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_det import __version__
+from lightning_det.core.job_options import DEFAULT_INTERVAL, interval_of, job_folder
 from lightning_det.diagnose.job import DEFAULT_STEPS
 from lightning_det.diagnose.outcome import EXIT_CODES, NO_STEP, CannotTellError, Outcome
+from lightning_det.launch.command import run
 from lightning_det.ledger.text import plain
 
 if TYPE_CHECKING:
@@ -40,6 +42,23 @@ def _folder(text: str) -> str:
     return text
 
 
+def _job_folder(text: str) -> str:
+    return _checked(job_folder, text)
+
+
+def _interval(text: str) -> str:
+    _checked(interval_of, text)
+    return text
+
+
+def _checked(check: Callable[[str], Any], text: str) -> Any:
+    """argparse would show no ValueError's own text."""
+    try:
+        return check(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(plain(message))
@@ -55,6 +74,18 @@ def _parser() -> argparse.ArgumentParser:
         action.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         return action
 
+    text = "Run a script so that it can be killed at any time. Started again, it goes on as the same run."
+    running = actions.add_parser(
+        "run",
+        help=text,
+        description=text,
+        epilog="The output and the exit status are the command's own.",
+        usage="lightning-det run DIR [--every N|15m] -- python train.py ARGS",
+    )
+    running.add_argument("folder", type=_job_folder, metavar="DIR", help="the job's own folder, for saves and ledger")
+    running.add_argument(
+        "--every", type=_interval, metavar="N|15m", help=f"steps or time between saves; default: {DEFAULT_INTERVAL}"
+    )
     checking = add(
         "check",
         "Run a script's first steps, tell whether it repeats and resumes, and find the cause if not.",
@@ -106,9 +137,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    """Splits off the command of `replay` itself: argparse cannot take a remainder after a positional and options."""
+    """Splits off the command of `run` and `replay`: argparse cannot take a remainder after a positional and options."""
     parser = _parser()
-    if arguments[:1] != ["replay"]:
+    if arguments[:1] not in (["run"], ["replay"]):
         given = parser.parse_args(arguments)
         if given.action == "check" and given.command[:1] == ["--"]:
             del given.command[0]
@@ -117,6 +148,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     given, unknown = parser.parse_known_args(arguments[:end], argparse.Namespace(command=arguments[end + 1 :]))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}. Put -- before the command that trains.")
+    if given.action == "run" and not given.command:
+        parser.error("there is no command to run. Give one, as in lightning-det run DIR -- python train.py")
     return given
 
 
@@ -158,6 +191,8 @@ def _for_json(value: Any) -> Any:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parse(list(sys.argv[1:] if arguments is None else arguments))
+    if given.action == "run":
+        return run(given.folder, given.every, given.command)
     from lightning_det.diagnose.replay.text import print_replay  # only now, so that --help is quick
     from lightning_det.diagnose.screen import Screen
     from lightning_det.diagnose.wording import print_check, print_diff, print_show

@@ -9,6 +9,8 @@ from typing import Literal, ParamSpec, get_args
 
 import fsspec
 
+from lightning_det.core.job_options import DEFAULT_INTERVAL, interval_of, job_folder
+
 Policy = Literal["auto", "raise", "warn"]
 Requirement = Literal["verified", "restored"]
 P = ParamSpec("P")
@@ -31,6 +33,8 @@ class Options:
     ignore: Sequence[str] = ()
     branch: str | None = None
     require: Requirement | None = None
+    autoresume: str | os.PathLike[str] | None = None
+    autoresume_every: int | str = DEFAULT_INTERVAL
 
     @property
     def that_change_bits(self) -> dict[str, bool]:
@@ -57,6 +61,9 @@ class Options:
             object.__setattr__(self, name, tuple(dict.fromkeys(paths)))
         if self.branch is not None and not _is_name(self.branch):
             raise ValueError(f'branch must be a name, such as "halved-rate", or None, not {self.branch!r}.')
+        if self.autoresume is not None:
+            object.__setattr__(self, "autoresume", job_folder(self.autoresume))
+        interval_of(self.autoresume_every)
         for switch in (option.name for option in fields(self) if option.type is bool):
             if not isinstance(getattr(self, switch), bool):
                 raise ValueError(f"{switch} must be True or False, not {getattr(self, switch)!r}.")

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_det.autoresume.folder import folder_at
+from lightning_det.core.job_options import DEFAULT_INTERVAL
 from lightning_det.core.messages import Messages
 from lightning_det.core.options import Options, Policy, Requirement, naming_valid_arguments
 from lightning_det.kernels import explain_refusal
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 else:
     Callback = base_in_every_namespace("Callback")
 
-_BUILT = ("_options", "_mode", "_fit", "_shared_report", "_strategys_reports", "_originals_reports")
+_BUILT = ("_options", "_mode", "_fit", "_shared_report", "_folder", "_strategys_reports", "_originals_reports")
 # Lightning gives these to each callback for a run. They are bound to the module, which a pickle would then hold.
 _LENT = ("log", "log_dict")
 
@@ -50,6 +52,8 @@ class Deterministic(Callback):
         ignore: Batch fields, metrics and buffers, by the names that a divergence gives them, that are not compared.
         branch: Names a deliberate change. The first resume under a new name accepts it, and later ones are verified.
         require: "verified" or "restored". A resume that reaches less raises a RuntimeError, as soon as that is known.
+        autoresume: A folder in which each fit saves itself and keeps its ledger. The next start goes on from there.
+        autoresume_every: The steps between those saves, or a time such as "90s", "15m" or "2h".
     """
 
     __module__ = "lightning_det"  # pickles and saved configurations get the name that lasts
@@ -72,6 +76,8 @@ class Deterministic(Callback):
         ignore: Sequence[str] = (),
         branch: str | None = None,
         require: Requirement | None = None,
+        autoresume: str | os.PathLike | None = None,
+        autoresume_every: int | str = DEFAULT_INTERVAL,
     ) -> None:
         options = Options(
             on_divergence,
@@ -87,6 +93,8 @@ class Deterministic(Callback):
             ignore=ignore,
             branch=branch,
             require=require,
+            autoresume=autoresume,
+            autoresume_every=autoresume_every,
         )
         self._build(options, Report())
         self._mode.apply()
@@ -97,6 +105,8 @@ class Deterministic(Callback):
             options.warn_only, options.fill_uninitialized_memory, options.kernels, options.portable_dropout
         )
         self._fit: Fit | None = None
+        # Spawned ranks get this callback, and with it the folder's count of fits.
+        self._folder = folder_at(options.autoresume) if options.autoresume else None
         self._shared_report = SharedReport(report)
         self._strategys_reports: list[SharedReport] = []
 
@@ -157,7 +167,13 @@ class Deterministic(Callback):
         kernels = allows_kernels and self._options.kernels
         self._mode = replace(self._mode, kernels=kernels)
         self._options = replace(
-            self._options, on_divergence="warn", require=None, ledger_dir=ledger_dir, every_n_steps=1, kernels=kernels
+            self._options,
+            on_divergence="warn",
+            ledger_dir=ledger_dir,
+            every_n_steps=1,
+            kernels=kernels,
+            autoresume=None,
+            require=None,
         )
 
     def _assert_mode(self, trainer: "Trainer") -> None:

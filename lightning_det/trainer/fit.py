@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from lightning_det.autoresume.settings import settings_of
 from lightning_det.core.entry import ENTRY_KEY, Entry, entry_in
 from lightning_det.core.options import Options
 from lightning_det.core.run import Run
+from lightning_det.ledger.store import DEFAULT_FOLDER
 from lightning_det.ranks.reductions import sums_in_fixed_order
 from lightning_det.state.extra_tensors import undo_optimizer_casts
 from lightning_det.state.pruning import Pruning
 from lightning_det.state.user.sharing import with_users_tensors
 from lightning_det.trainer.host import TrainerHost
 from lightning_det.trainer.internals import callbacks
+from lightning_det.trainer.internals.autoresume import Autoresume, is_resumable
 from lightning_det.trainer.internals.batch_end import BatchEnd
 from lightning_det.trainer.internals.hooks import Hooks
 from lightning_det.trainer.internals.loading import Loading
@@ -40,9 +44,14 @@ class Fit:
         self.position = FitPosition(trainer, self.hooks)
         self.todo = self.position.todo
         self.host = TrainerHost(trainer, self.position)
+        settings = settings_of(options)
+        settings = settings if settings and is_resumable(trainer, settings) else None
+        if settings and not options.ledger_dir:
+            options = replace(options, ledger_dir=settings.folder.path / DEFAULT_FOLDER)
         self.run = Run(self.host, options)
+        self.autoresume = Autoresume(trainer, self.run, self.position, self.patches, settings) if settings else None
         self.loading = Loading(trainer, self.run, self.position, self.patches)
-        self.preemption = Preemption(trainer, self.run, self.position, self.hooks)
+        self.preemption = Preemption(trainer, self.run, self.position, self.hooks, self.autoresume)
         self.logged = LoggedValues(trainer)
         self.validation_logging = ValidationLogging(trainer)
         self.transfer = BatchTransfer(trainer, self.run, self.todo)
@@ -81,6 +90,8 @@ class Fit:
 
     def model_is_ready(self) -> None:
         self._has_model = True
+        if self.autoresume:
+            self.autoresume.model_is_ready()
         self.run.model_is_ready()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
@@ -205,4 +216,6 @@ class Fit:
 
     def close(self) -> None:
         self.patches.remove()
+        if self.autoresume:
+            self.run.closing.callback(self.autoresume.saver.close)
         self.run.close()

@@ -14,12 +14,16 @@ from lightning_det.objects.holders import hide_attributes
 from lightning_det.objects.owners import is_defined_in, is_from
 from lightning_det.objects.search import is_private_rng
 from lightning_det.ranks.distributed import DistributedRanks
-from lightning_det.ranks.group import SingleProcess
+from lightning_det.ranks.group import Ranks, SingleProcess
 from lightning_det.transformers.names import BOOKKEEPING, OF_ONE_PROCESS, SET_BY_SAVING, TRL_BOOKKEEPING
 from lightning_det.transformers.position import TrainerPosition
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
+
+def ranks_of(trainer: "Trainer") -> Ranks:
+    return DistributedRanks(trainer.args.device) if trainer.args.world_size > 1 else SingleProcess()
 
 
 def batching_of(trainer: "Trainer") -> dict[str, int]:
@@ -52,9 +56,7 @@ class TransformersHost(Host):
     )
 
     def __init__(self, trainer: "Trainer", position: TrainerPosition, loader: Any) -> None:
-        device = trainer.args.device
-        ranks = DistributedRanks(device) if trainer.args.world_size > 1 else SingleProcess()
-        super().__init__(trainer.model, device, ranks, position)
+        super().__init__(trainer.model, trainer.args.device, ranks_of(trainer), position)
         self.was_interrupted = False
         self._trainer = trainer
         self._loader = loader

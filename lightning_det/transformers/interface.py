@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
+from lightning_det.autoresume.settings import settings_of
+from lightning_det.core.job_options import DEFAULT_INTERVAL
 from lightning_det.core.messages import Messages
 from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options, Policy, Requirement
@@ -14,6 +17,7 @@ from lightning_det.ledger.store import PRIVATE_FOLDER
 from lightning_det.mode import CUBLAS, Mode, refuse_xla
 from lightning_det.objects.owners import is_from
 from lightning_det.objects.shadowing import overriding
+from lightning_det.transformers.autoresume import Autoresume
 from lightning_det.transformers.folders import whole_checkpoint
 from lightning_det.transformers.names import check_version
 from lightning_det.transformers.training import Training
@@ -38,6 +42,8 @@ def attach(
     ignore: Sequence[str] = (),
     branch: str | None = None,
     require: Requirement | None = None,
+    autoresume: str | os.PathLike | None = None,
+    autoresume_every: int | str = DEFAULT_INTERVAL,
 ) -> "Attached":
     """Makes a `transformers.Trainer` repeat and resume bit for bit, and proves each resume against a ledger.
 
@@ -57,6 +63,8 @@ def attach(
         ignore=ignore,
         branch=branch,
         require=require,
+        autoresume=autoresume,
+        autoresume_every=autoresume_every,
     )
     if not is_from(("transformers",), "Trainer", trainer):
         raise TypeError(
@@ -98,20 +106,31 @@ class Attached:
     def train(self, stock: Any, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Takes the place of the trainer's `train`, which is `stock`."""
         trainer = self._trainer
-        if resume_from_checkpoint:
-            resume_from_checkpoint = whole_checkpoint(resume_from_checkpoint, trainer.args.output_dir, self._messages)
-        with overriding(trainer, _inner_training_loop=self._attempt):
-            return stock(resume_from_checkpoint, *arguments, **options)
+        autoresume = self._autoresume(trial=arguments[0] if arguments else options.get("trial"))
+        with closing(autoresume.saver) if autoresume else nullcontext():
+            checkpoint = autoresume.choose_checkpoint() if autoresume else None
+            if resume_from_checkpoint and not checkpoint:
+                checkpoint = whole_checkpoint(resume_from_checkpoint, trainer.args.output_dir, self._messages)
+            with overriding(trainer, _inner_training_loop=partial(self._attempt, autoresume)):
+                return stock(checkpoint, *arguments, **options)
 
-    def _attempt(self, stock: Any, *arguments: Any, **options: Any) -> Any:
+    def _autoresume(self, trial: Any) -> Autoresume | None:
+        settings = settings_of(self.options)
+        if not settings or settings.folder.is_in_fit:
+            return None
+        if trial is not None:
+            self._messages.warn("the trials of a hyperparameter search are not saved, and a new start repeats them.")
+            return None
+        return Autoresume(self._trainer, settings, self._messages)
+
+    def _attempt(self, autoresume: Autoresume | None, stock: Any, *arguments: Any, **options: Any) -> Any:
         """`auto_find_batch_size` may make several attempts in one `train`."""
         self._apply_mode()
         self.report = Report()
         # The Trainer pushes all of its output folder to the Hub, except names that begin with an underscore.
-        ledger_dir = self.options.ledger_dir or os.path.join(self._trainer.args.output_dir, PRIVATE_FOLDER)
-        self.training = Training(
-            self._trainer, replace(self.options, ledger_dir=ledger_dir), self.report, self.observer
-        )
+        root = autoresume.settings.folder.path if autoresume else self._trainer.args.output_dir
+        with_ledger = replace(self.options, ledger_dir=self.options.ledger_dir or os.path.join(root, PRIVATE_FOLDER))
+        self.training = Training(self._trainer, with_ledger, self.report, self.observer, autoresume)
         try:
             return self.training.run_loop(partial(stock, *arguments, **options))
         finally:

@@ -27,7 +27,7 @@ BOOKKEEPING = (
     *("model", "model_wrapped", "deepspeed", "optimizer", "lr_scheduler", "accelerator", "gather_function"),
     *("callback_handler", "control", "is_in_train", "push_in_progress", "current_gradient_accumulation_steps"),
     *("current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_memory_tracker"),
-    *("_eval_dataloaders", "_signature_columns", "_mixed_mesh_grads"),
+    *("_eval_dataloaders", "_signature_columns", "_mixed_mesh_grads", "_initial_global_step"),
 )
 # `save_pretrained` writes these into the model's configuration.
 SET_BY_SAVING = ("dtype", "architectures")

@@ -29,6 +29,7 @@ class TrainerPosition(Position):
         self.epoch = 0
         self.steps_in_epoch = 0
         self.left: Left = "steps"
+        self.has_stopped_for_good = False  # in an earlier start of the job
 
     @property
     def batches(self) -> int:
@@ -36,7 +37,7 @@ class TrainerPosition(Position):
 
     @property
     def is_at_limit(self) -> bool:
-        return self._trainer.state.global_step >= self._trainer.state.max_steps
+        return self.has_stopped_for_good or self._trainer.state.global_step >= self._trainer.state.max_steps
 
     def when(self, batch: int, moment: int) -> When:
         return When(batch, moment, self._trainer.state.global_step, self.epoch, self.steps_in_epoch - 1)

@@ -15,13 +15,15 @@ class Terminated(BaseException):
 
 
 class Stopping:
-    def __init__(self, trainer: "Trainer", run: Run) -> None:
+    def __init__(self, trainer: "Trainer", run: Run, *, has_autoresume: bool) -> None:
         self._trainer = trainer
         self._run = run
         self._steps_left: int | None = None  # from the stop's checkpoint on
         args = trainer.args
         self._returns = args.enable_jit_checkpoint  # from `train`, where SIGTERM would otherwise end the process
-        self._is_wanted = self._returns or not (args.save_strategy == "no" or args.save_only_model)
+        has_checkpoints = not (args.save_strategy == "no" or args.save_only_model)
+        self.saves_to_output_dir = self._returns or (has_checkpoints and not has_autoresume)
+        self._is_wanted = self.saves_to_output_dir or has_autoresume
         is_trainers = getattr(signal.getsignal(signal.SIGTERM), "__module__", "").startswith("transformers.")
         if is_trainers and threading.current_thread() is threading.main_thread():
             # The Trainer's own handler has it save inside a step, and each rank at a moment of its own.

@@ -23,6 +23,7 @@ from lightning_det.ledger.record import EPOCH_END
 from lightning_det.ledger.report import Report
 from lightning_det.objects.owners import is_from
 from lightning_det.objects.shadowing import overriding
+from lightning_det.transformers.autoresume import Autoresume
 from lightning_det.transformers.checkpoints import Checkpoints, why_not_exact
 from lightning_det.transformers.folders import read_entry
 from lightning_det.transformers.host import TransformersHost
@@ -49,13 +50,22 @@ class Training:
     _checkpoints: Checkpoints
     _stopping: Stopping
 
-    def __init__(self, trainer: "Trainer", options: Options, report: Report, observer: HookObserver) -> None:
+    def __init__(
+        self,
+        trainer: "Trainer",
+        options: Options,
+        report: Report,
+        observer: HookObserver,
+        autoresume: Autoresume | None,
+    ) -> None:
         self.checkpoint: str | None = None  # that was loaded
         self._observer = observer
+        self._autoresume = autoresume
         self._trainer = trainer
         self._options = options
         self._report = report
         self._position = TrainerPosition(trainer)
+        self._position.has_stopped_for_good = autoresume is not None and autoresume.saver.has_stopped_for_good
         self._until_end = ExitStack()
         self._entry: Entry | None = None  # to resume from
         self._inexact: str | None = None  # why a resume is left to the Trainer
@@ -133,7 +143,7 @@ class Training:
         self._until_end.callback(run.close)
         self._loading = Loading(trainer, run, self._position, loader)
         self._checkpoints = Checkpoints(trainer, run, self._host)
-        self._stopping = Stopping(trainer, run)
+        self._stopping = Stopping(trainer, run, has_autoresume=self._autoresume is not None)
         run.components.add("data", self._loading)
         run.model_is_ready()
         if trainer.args.n_gpu > 1 or trainer.is_model_parallel:
@@ -171,6 +181,8 @@ class Training:
         if self._inexact:
             run.ledger.compare_nothing(self._inexact)
             run.ledger.agree()
+        if self._autoresume:
+            self._autoresume.on_train_begin(run)
         run.observers.append(self._observer)
         self._observer.on_training_start()
         self._observer.on_training_data(run.data.slots[run.host.training_slot])
@@ -210,6 +222,8 @@ class Training:
         control = self._trainer.control
         self._loading.begin_epoch()
         self.run.restore(self._loading.confirm)
+        if self._autoresume:
+            self._autoresume.restore_totals()
         control.should_log = control.should_evaluate = control.should_save = False  # all were done before the save
         control.should_training_stop = position.is_at_limit or any(map(_has_run_out, self._host.callbacks().values()))
         if control.should_training_stop and position.left == "steps":
@@ -271,10 +285,14 @@ class Training:
             log_evaluate_and_save()
             self._observer.on_batch_end()
             if self._stopping.is_due():
-                if not self._checkpoints.has_saved_here:
+                if self._stopping.saves_to_output_dir and not self._checkpoints.has_saved_here:
                     trainer.control.should_save = True
                     log_evaluate_and_save()
+                if self._autoresume:
+                    self._autoresume.stop()
                 self._stopping.begin(can_go_on=self._is_next_step_plain())
+            elif self._autoresume and not trainer.control.should_training_stop:
+                self._autoresume.after_step()
         if trainer.control.should_training_stop and position.left == "steps":
             self.run.marks.mark_stop(position.present())
 
@@ -337,6 +355,8 @@ class Training:
         if self._has_trained:
             self._observer.on_training_end()
         self._observer.on_run_end()
+        if self._autoresume:
+            return self._autoresume.finalize(stock, *arguments, **options)
         return stock(*arguments, **options)
 
 

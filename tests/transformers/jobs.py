@@ -61,7 +61,7 @@ class Signals(transformers.TrainerCallback):
             os.kill(os.getpid(), self.number)
 
 
-def _digest(model):
+def digest_of(model):
     tensors = (getattr(each, "_local_tensor", each).detach().cpu().double() for each in model.parameters())
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()
 
@@ -101,7 +101,7 @@ def _on_rank(plan):
         for entry in trainer.state.log_history[:-1]
     ]
     kept = getattr(trainer, "kept", None)
-    return Outcome(_digest(trainer.model), trainer.state.global_step, logs, det and det.report, ours, error, kept)
+    return Outcome(digest_of(trainer.model), trainer.state.global_step, logs, det and det.report, ours, error, kept)
 
 
 def start(*arguments, **options):

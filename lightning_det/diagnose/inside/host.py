@@ -14,7 +14,13 @@ def options_under(job: Job, scripts_own: Options) -> Options:
     """A command records every step in a ledger of its own, and judges it itself."""
     kernels = job.kernels and scripts_own.kernels
     return replace(
-        scripts_own, on_divergence="warn", require=None, ledger_dir=job.files.ledger, every_n_steps=1, kernels=kernels
+        scripts_own,
+        on_divergence="warn",
+        ledger_dir=job.files.ledger,
+        every_n_steps=1,
+        kernels=kernels,
+        autoresume=None,
+        require=None,
     )
 
 

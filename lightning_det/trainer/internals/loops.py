@@ -34,6 +34,8 @@ class FitLoop(FitMixin):
             if fit.todo:
                 self._det_finish_skipped(lightnings_counters)
             fit.run.finish()
+            if fit.autoresume:
+                fit.autoresume.finish()
         finally:
             fit.share_report()
 
@@ -275,6 +277,14 @@ class Precision(FitMixin):
 
 
 class CheckpointConnector(FitMixin):
+    def resume_start(self, checkpoint_path: Any = None, **options: Any) -> None:
+        """The job's own save holds whatever objects the script has put into it."""
+        autoresume = self._det.autoresume
+        if autoresume and (own := autoresume.choose_checkpoint()):
+            checkpoint_path = own
+            options |= {"weights_only": False} if "weights_only" in options else {}
+        super().resume_start(checkpoint_path, **options)
+
     def restore_model(self) -> None:
         """Lightning converts the module only after loading it, which would round float64 weights to float32."""
         if self._loaded_checkpoint and self.trainer.precision == "64-true":

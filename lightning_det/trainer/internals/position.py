@@ -38,6 +38,7 @@ class FitPosition(Position):
     def __init__(self, trainer: "Trainer", hooks: Hooks) -> None:
         self.phase = Phase.BEFORE_TRAINING
         self.todo = Todo()
+        self.goes_on_at_limit = False  # with the validation and the hooks that are left, which Lightning would skip
         self._trainer = trainer
         self._hooks = hooks
         self._fit: Any = trainer.fit_loop
@@ -123,6 +124,8 @@ class FitPosition(Position):
 
     def resumes_at_end(self) -> bool:
         """Whether the run had ended at the loaded checkpoint, or Lightning finds it at a limit there."""
+        if self.goes_on_at_limit:
+            return self.todo.phase is Phase.TRAIN_END and not self.has_steps_left()
         if not self.has_steps_left():
             return self._was_loaded_at_limit or self.todo.phase is Phase.TRAIN_END
         # A pause inside the last epoch, as by `max_time`, looks like the end to Lightning too.

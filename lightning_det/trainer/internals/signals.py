@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lightning_det.core.run import Run
 from lightning_det.objects.shadowing import shadowed
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
+from lightning_det.trainer.internals.autoresume import Autoresume
 from lightning_det.trainer.internals.exceptions import SavesAfterError, announce_early, is_spawned
 from lightning_det.trainer.internals.hooks import Hooks
 from lightning_det.trainer.internals.patches import Mixin
@@ -44,11 +45,14 @@ class DeferringSignalConnector(Mixin):
 class Preemption:
     """A stop goes: agree at a boundary, save, train any steps that were asked for, and then requeue or raise."""
 
-    def __init__(self, trainer: "Trainer", run: Run, position: FitPosition, hooks: Hooks) -> None:
+    def __init__(
+        self, trainer: "Trainer", run: Run, position: FitPosition, hooks: Hooks, autoresume: Autoresume | None
+    ) -> None:
         self.steps = StepsAfterStop(trainer, run, position, hooks)
         self.validation = ValidationStart(trainer, run.recorder)
         self.saves_after_error = SavesAfterError(trainer, run)
         self._trainer = trainer
+        self._autoresume = autoresume
         self._ranks = run.ranks
         self._messages = run.messages
         self._reporting = run.reporting
@@ -107,6 +111,8 @@ class Preemption:
     def before_batch(self) -> None:
         if self._stops.poll.count_step() or self._is_in_steps_after_stop:
             self._act()
+        if self._autoresume and not self._is_in_steps_after_stop:
+            self._autoresume.before_batch()
 
     def end_steps(self) -> None:
         """Called on all ranks before whatever is no training step."""
@@ -171,6 +177,8 @@ class Preemption:
         return bool(self._ranks.total([int(flag)])[0])
 
     def _requeue(self, signum: int, *, at_once: bool) -> None:
+        if self._autoresume and not at_once:
+            self._autoresume.save()
         if at_once or self._on_any_rank(not self.steps.are_possible):
             self._requeue_signal = 0
             self._connector._slurm_sigusr_handler_fn(signum, None)
@@ -186,6 +194,8 @@ class Preemption:
         self._ending = ending
         self._stops.has_stopped_all_ranks = True
         self._connector.received_sigterm |= isinstance(ending, self._exception)
+        if self._autoresume:
+            self._autoresume.stop(ending)
         if self._on_any_rank(not self.steps.are_possible):
             raise ending
         with self.steps.around_stopping_hooks():
