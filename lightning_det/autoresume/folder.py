@@ -63,6 +63,10 @@ def folder_at(path: str | os.PathLike[str]) -> Folder:
     return _folders.get(real) or _adopt(real, torch.zeros((), dtype=torch.int64, device="cpu").share_memory_())
 
 
+def has_saves(path: str) -> bool:
+    return any(Path(path).glob("fit-*/*-step-*.ckpt"))
+
+
 def _adopt(path: str, fits_passed: torch.Tensor) -> Folder:
     _folders[path] = Folder(path, fits_passed)
     return _folders[path]

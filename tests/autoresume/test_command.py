@@ -1,5 +1,6 @@
 """`lightning-det run` around real commands."""
 
+import csv
 import os
 import shutil
 import signal
@@ -71,6 +72,19 @@ def test_a_live_job_and_another_script_are_refused(tmp_path):
     script.write_text(script.read_text().replace("batch.cos()", "batch.sin()"))
     output = to_its_end(tmp_path, sys.executable, script, 1, 1000, "auto", succeeds=False)
     assert "it differs in the script's text, the script's arguments." in output
+
+
+@pytest.mark.slow
+def test_a_finished_script_prints_the_same_and_keeps_its_logs(tmp_path):
+    def losses():
+        with (tmp_path / "lightning_logs" / "fixed" / "metrics.csv").open() as file:
+            return [row["loss"] for row in csv.DictReader(file) if row["loss"]]
+
+    first = to_its_end(tmp_path, sys.executable, SCRIPT, 1, 2)
+    logged = losses()
+    again = to_its_end(tmp_path, sys.executable, SCRIPT, 1, 2)
+    assert (results_in(again), steps_in(again), losses()) == (results_in(first), [], logged)
+    assert len(logged) == 2 and "nothing was saved" not in first
 
 
 def launchers():

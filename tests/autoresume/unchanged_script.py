@@ -49,6 +49,7 @@ def main(ranks, epochs, strategy="auto"):
         net = Net()
         best = pl.callbacks.ModelCheckpoint(monitor="loss")
         quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        quiet["logger"] = pl.loggers.CSVLogger(".", version="fixed" if fit else None)
         trainer = pl.Trainer(
             accelerator="cpu", devices=int(ranks), strategy=strategy, max_epochs=int(epochs), callbacks=[best], **quiet
         )
