@@ -59,7 +59,7 @@ def of_model(model: nn.Module) -> Described:
 def of_data(dataset: Any, sampler: Any = None) -> Described:
     """What can be seen without running the code that loads a sample. It tells the folds of a dataset apart."""
     size = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
-    parts = [sampler.indices] if isinstance(sampler, SubsetRandomSampler) else []
+    parts: list[Any] = [sampler.indices] if isinstance(sampler, SubsetRandomSampler) else []
     while isinstance(dataset, Subset):
         parts.append(dataset.indices)
         dataset = dataset.dataset
