@@ -12,6 +12,7 @@ STYLES = {"same": "bold green", "different": "bold red", "unknown": "bold yellow
 _ANSWERS = {"same": "yes", "different": "no", "unknown": "cannot tell"}
 _BRANCH_MARKS = {"diverged": "diverged", "chosen": "this one"}
 _MAP_ROWS = 24
+_SIZE_ROWS = 10
 _CALLERS = 3
 
 
@@ -78,12 +79,18 @@ def print_diff(screen: Screen, outcome: Outcome) -> None:
             screen.field("Training", "the losses, gradients and state are the same in all compared steps")
         elif training != difference:
             print_difference(screen, training, "Training at")
+    if length := outcome["length"]:
+        screen.field("Length", f"A has {counted(length['a'], 'step')}, and B {length['b']}")
+        if not difference:
+            screen.field("Same", f"{counted(outcome['steps'], 'step')} that both runs recorded, bit for bit")
     if changed := outcome["environment"]:
         rows = ([name, *("-" if value is None else value for value in pair)] for name, pair in changed.items())
         screen.table(["Environment", "A", "B"], rows)
     else:
         screen.field("Environment", "no difference")
-    if verdict == "different" and outcome["map"]:
+    if outcome["sizes"]:
+        _print_sizes(screen, outcome["sizes"])
+    if difference and outcome["map"]:
         _print_map(screen, outcome["map"])
     print_notes(screen, outcome["notes"])
 
@@ -98,6 +105,13 @@ def print_difference(screen: Screen, at: dict[str, Any], label: str) -> None:
     screen.field(label, f"{moment} on {noun} {some(list(map(str, at['ranks'])))}")
     later = [kind for kind in at["kinds"] if kind != at["kind"]]
     screen.field("Differs", kinds_named({at["kind"]: at["names"]}) + (f"; also {', '.join(later)}" if later else ""))
+
+
+def _print_sizes(screen: Screen, sizes: list[dict[str, Any]]) -> None:
+    rows = ([size["name"], f"{size['relative']:.1e}", f"{size['largest']:.1e}"] for size in sizes[:_SIZE_ROWS])
+    screen.table(["In the checkpoints", "Relative", "Largest"], rows)
+    if len(sizes) > _SIZE_ROWS:
+        screen.line(f"--json has {counted(len(sizes) - _SIZE_ROWS, 'more row')}.")
 
 
 def _print_map(screen: Screen, spans: list[dict[str, Any]]) -> None:

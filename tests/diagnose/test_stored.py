@@ -146,6 +146,26 @@ def test_diff_passes_over_what_a_resume_does(command, tmp_path, model, save, epo
     assert command("diff", whole.checkpoints[-1], resumed.checkpoints[-1])[0] == (report == "diverged")
 
 
+def test_a_run_that_records_fewer_steps_is_no_shorter(command, tmp_path, a):
+    train(tmp_path / "b", replace(RECIPE, options={"every_n_steps": 4}))
+    status, outcome, _ = command("diff", tmp_path / "a", tmp_path / "b")
+    assert (status, outcome["steps"], outcome["length"]) == (0, 2, None)
+
+
+def test_the_differences_of_two_checkpoints_come_largest_first(command, a):
+    def move(contents):
+        contents["state_dict"]["first.weight"] *= 1 - 1e-6
+        contents["state_dict"]["last.weight"] *= 0.99
+        contents["state_dict"]["norm.running_var"][0] = float("nan")
+
+    status, outcome, text = command("diff", a.checkpoints[-1], edited(a.checkpoints[-1], move))
+    names = ["norm.running_var", "last.weight", "first.weight"]
+    assert (status, [size["name"] for size in outcome["sizes"]], outcome["difference"]["names"]) == (1, names, names)
+    assert [float(size["relative"]) for size in outcome["sizes"]] == pytest.approx([float("inf"), 1e-2, 1e-6], rel=0.1)
+    assert "last.weight 1.0e-02" in text
+    assert command("diff", a.checkpoints[-1], a.checkpoints[-1])[1]["sizes"] == []
+
+
 def test_the_environments_differences_are_listed(command, tmp_path, a):
     train(tmp_path / "b", replace(RECIPE, options={"kernels": False}))
     status, outcome, text = command("diff", tmp_path / "a", tmp_path / "b")
@@ -155,7 +175,8 @@ def test_the_environments_differences_are_listed(command, tmp_path, a):
 def test_a_resumed_run_is_compared_together_with_its_past(command, tmp_path, a):
     stopped = train(tmp_path / "b", RECIPE, max_steps=2)
     status, outcome, text = command("diff", tmp_path / "a", tmp_path / "b")
-    assert (status, outcome["steps"]) == (0, 2) and "Not compared: 4 steps that only A has" in text
+    assert (status, outcome["steps"], outcome["difference"], outcome["length"]) == (1, 2, None, {"a": 6, "b": 2})
+    assert "Length: A has 6 steps, and B 2" in text and "Not compared: 4 steps that only A has" in text
     train(tmp_path / "b", replace(RECIPE, model=Nudged), "resumed", stopped.checkpoints[-1])
     status, outcome, _ = command("diff", tmp_path / "a", tmp_path / "b")
     assert (status, outcome["steps"], outcome["difference"]["step"]) == (1, 6, 3)

@@ -10,6 +10,7 @@ from lightning_det.diagnose.stored.checkpoints import Checkpoint
 from lightning_det.diagnose.stored.comparison import Comparison, compare, described
 from lightning_det.diagnose.stored.ledgers import History, Tree
 from lightning_det.diagnose.stored.paths import open_run
+from lightning_det.diagnose.stored.sizes import sizes_of_differences
 from lightning_det.diagnose.stored.weights import stored_digests
 from lightning_det.ledger.record import KINDS, SEPARATE_KINDS, STEP, VALIDATION, When
 from lightning_det.ledger.state_digests import StoredDigests, stored_tags
@@ -43,6 +44,8 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str], *, trust: bool = 
         "steps": 0,
         "difference": None,
         "training_difference": None,
+        "length": None,
+        "sizes": [],
         "map": [],
         "problems": [],
         "notes": [],
@@ -55,7 +58,8 @@ def diff(path_a: str, path_b: str, ledger_dirs: Sequence[str], *, trust: bool = 
             outcome["problems"] += [text for text in side.tree.damaged_headers() if text not in outcome["problems"]]
     if a.checkpoint and b.checkpoint:
         _compare_checkpoints(outcome, a.checkpoint, b.checkpoint, comparison.caches)
-    if outcome["difference"]:
+        _add_sizes(outcome, a.checkpoint, b.checkpoint)
+    if outcome["difference"] or outcome["length"]:
         outcome["verdict"] = "different"
     elif not outcome["problems"]:
         outcome["verdict"] = "same"
@@ -75,6 +79,9 @@ def _compare_ledgers(outcome: Outcome, *trees: Tree) -> Comparison:
         outcome["problems"].append("the runs have different numbers of ranks, so not all could be compared")
     if not comparison.batches and not outcome["problems"]:
         outcome["problems"].append("the ledgers have no training step in common")
+    lengths = [_length(comparison, alone) for alone in comparison.unmatched]
+    if lengths[0] != lengths[1] and not outcome["problems"]:  # a damaged ledger may only seem short
+        outcome["length"] = dict(zip("ab", lengths, strict=True))
     for label, tree, history, alone in zip("ab", trees, (a, b), comparison.unmatched, strict=True):
         outcome[label] |= {"ledger": str(history.tip.folder), "branch": history.tip.label}
         outcome["notes"] += _notes(label.upper(), tree, history, sorted(alone))
@@ -83,6 +90,12 @@ def _compare_ledgers(outcome: Outcome, *trees: Tree) -> Comparison:
     if comparison.caches:
         outcome["notes"].append(f"Buffers that change their size were not compared: {some(sorted(comparison.caches))}.")
     return comparison
+
+
+def _length(comparison: Comparison, alone: set[When]) -> int:
+    """The number of batches that a run had trained on at its last record."""
+    common = (batch for batch, _ in comparison.steps)
+    return max([*common, *(when.batch for when in alone)], default=-1) + 1
 
 
 def _notes(label: str, tree: Tree, history: History, alone: list[When]) -> list[str]:
@@ -129,6 +142,17 @@ def _differ(kind: str, a: StoredDigests, b: StoredDigests, caches: set[str]) -> 
     if kind not in SEPARATE_KINDS:
         return one.get("digest") != other.get("digest")
     return any(other.get("each", {}).get(name, digest) != digest for name, digest in one.get("each", {}).items())
+
+
+def _add_sizes(outcome: Outcome, a: Checkpoint, b: Checkpoint) -> None:
+    """The names in a difference are put in the same order, since the first few are all that the text shows."""
+    if not outcome["difference"] or a.position["step"] != b.position["step"]:
+        return
+    outcome["sizes"] = sizes_of_differences(a, b)
+    turns = {size["name"]: turn for turn, size in enumerate(outcome["sizes"])}
+    for difference in filter(None, (outcome["difference"], outcome["training_difference"])):
+        for names in (difference["names"], *difference["kinds"].values()):
+            names.sort(key=lambda name: turns.get(name, len(turns)))
 
 
 def _compare_checkpoints(outcome: Outcome, a: Checkpoint, b: Checkpoint, caches: set[str]) -> None:

@@ -20,7 +20,7 @@ from lightning_det.ledger.state_digests import tag_of
 from lightning_det.ledger.tensors import without_wrappers
 
 
-def _stored(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
+def stored_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     contents = checkpoint.contents
     # Lightning's WeightAveraging stores the average as the model, and the live weights beside it.
     state = contents.get("current_model_state") or contents.get("state_dict", {})
@@ -34,7 +34,7 @@ def stored_digests(checkpoint: Checkpoint) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     states = leaves([item.get("state") for item in checkpoint.contents.get("optimizer_states", [])], "optimizer_states")
     try:
-        for name, value in chain(_stored(checkpoint), zip(states.names, states.values, strict=True)):
+        for name, value in chain(stored_weights(checkpoint), zip(states.names, states.values, strict=True)):
             found.setdefault(name, []).append(fingerprint(value))
     except Exception as error:  # a damaged shard can raise any exception
         raise CannotTellError(f"the tensors in {checkpoint.place} cannot be read ({error!r}).") from error
@@ -59,7 +59,7 @@ def verify_weights(checkpoint: Checkpoint, ledger_names: set[str]) -> dict[str, 
     untagged = dict[str, Any]()
     memory = set()
     try:
-        for is_copy, tensors in ((True, copies), (False, _stored(checkpoint))):
+        for is_copy, tensors in ((True, copies), (False, stored_weights(checkpoint))):
             for name, value in tensors:
                 tags = {tag_of(name, fingerprint(value))}
                 if are_shards and not tags <= known_tags and not checkpoint.is_sharded and value.dim():
