@@ -22,6 +22,7 @@ from benchmarks import (
     zoo_steps,
 )
 from benchmarks.fitting import quieten
+from benchmarks.golden import verdicts
 
 ON_CPU = {
     "cpu-steps": steps.on_cpu,
@@ -34,6 +35,8 @@ ON_CPU = {
     "ledger": long_runs.ledger,
     "long-epoch": long_runs.long_epoch,
     "ddp": summation.on_three_ranks,
+    "golden": verdicts.measure,
+    "golden-factors": verdicts.for_choosing,
 }
 ON_GPU = {
     "gpu-steps": zoo_steps.measure,

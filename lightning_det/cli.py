@@ -1,4 +1,4 @@
-"""The command line: `lightning-det run`, `check`, `replay`, `diff` and `show`."""
+"""The command line: `lightning-det run`, `check`, `replay`, `golden`, `diff` and `show`."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from lightning_det import __version__
 from lightning_det.core.job_options import DEFAULT_INTERVAL, interval_of, job_folder
 from lightning_det.diagnose.job import DEFAULT_STEPS
-from lightning_det.diagnose.outcome import EXIT_CODES, NO_STEP, CannotTellError, Outcome
+from lightning_det.diagnose.outcome import EXIT_CODES, NO_STEP, CannotTellError, Outcome, exit_code_of_golden
 from lightning_det.launch.command import run
 from lightning_det.ledger.text import plain
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lightning_det.diagnose.screen import Screen
 
 _EXITS = "Exit status: 0 same, 1 different, 2 could not tell."
+_EXITS_OF_GOLDEN = "Exit status: 0 same, 1 rounding or different, 125 could not tell."
 _STORED = "a checkpoint, or a folder or file of a ledger; a path or an fsspec URL"
 
 
@@ -33,6 +34,12 @@ def _steps(text: str) -> int:
 def _step(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"give a global_step, which is a whole number from 0 on, not {text!r}")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
     return int(text)
 
 
@@ -110,7 +117,18 @@ def _parser() -> argparse.ArgumentParser:
         "--pdb", action="store_true", help="stop at the start of training_step, or of a loop's model"
     )
     replaying.add_argument("--save", metavar="FILE", help="write the step's batch, state_dict and gradients")
-    for action in (checking, replaying):
+    judging = add(
+        "golden",
+        "Tell whether a script still computes what it did, and if not, where first, by how much, and if by rounding.",
+        usage="lightning-det golden FILE [--update] [--steps N] [--allow-rounding] [--json] [--allow-writes DIR] "
+        "-- python train.py ARGS",
+    )
+    judging.epilog = _EXITS_OF_GOLDEN
+    judging.add_argument("file", metavar="FILE", help="the record to compare with, which is made to be committed")
+    judging.add_argument("--update", action="store_true", help="write FILE, and compare with nothing")
+    judging.add_argument("--steps", type=_count, metavar="N", help=f"how many to record; default: {DEFAULT_STEPS}")
+    judging.add_argument("--allow-rounding", action="store_true", help="exit with 0 if only the rounding differs")
+    for action in (checking, replaying, judging):
         action.add_argument(
             "--allow-writes",
             action="append",
@@ -137,9 +155,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    """Splits off the command of `run` and `replay`: argparse cannot take a remainder after a positional and options."""
+    """Splits off the command that trains: argparse cannot take a remainder after a positional and options."""
     parser = _parser()
-    if arguments[:1] not in (["run"], ["replay"]):
+    if arguments[:1] not in (["run"], ["replay"], ["golden"]):
         given = parser.parse_args(arguments)
         if given.action == "check" and given.command[:1] == ["--"]:
             del given.command[0]
@@ -171,6 +189,10 @@ def _run(given: argparse.Namespace, progress: "Screen", screen: "Screen") -> Out
         return check(
             given.command, given.steps, progress, screen, kernels=not given.no_kernels, allowed=given.allow_writes
         )
+    if given.action == "golden":
+        from lightning_det.diagnose.golden.command import golden
+
+        return golden(given.file, given.command, given.steps, progress, update=given.update, allowed=given.allow_writes)
     from lightning_det.diagnose.replay.command import replay
 
     options = {"checkpoint": given.checkpoint, "save": given.save, "trust": given.trust, "allowed": given.allow_writes}
@@ -193,7 +215,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = _parse(list(sys.argv[1:] if arguments is None else arguments))
     if given.action == "run":
         return run(given.folder, given.every, given.command)
-    from lightning_det.diagnose.replay.text import print_replay  # only now, so that --help is quick
+    from lightning_det.diagnose.golden.text import print_golden  # only now, so that --help is quick
+    from lightning_det.diagnose.replay.text import print_replay
     from lightning_det.diagnose.screen import Screen
     from lightning_det.diagnose.wording import print_check, print_diff, print_show
 
@@ -225,8 +248,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.json:
         if given.action == "replay":
             outcome = {"verdict": None, "step": given.step} | NO_STEP | outcome
+        if given.action == "golden":
+            outcome.setdefault("first", None)
         print(json.dumps(_for_json(outcome), indent=2, default=str))
     elif "error" not in outcome:
         printers = {"check": print_check, "replay": print_replay, "diff": print_diff, "show": print_show}
+        printers["golden"] = print_golden
         printers[given.action](screen, outcome)
+    if given.action == "golden":
+        return exit_code_of_golden(outcome["verdict"], allows_rounding=given.allow_rounding)
     return EXIT_CODES[outcome["verdict"]]

@@ -1,4 +1,4 @@
-"""What `check` or `replay` asks of one run of the script, and the files through which the run answers."""
+"""What `check`, `replay` or `golden` asks of one run of the script, and the files through which the run answers."""
 
 import json
 import os
@@ -50,6 +50,9 @@ class Job:
     # What `torch.empty` holds while operators are traced.
     filler: int = 0
     replay: Wanted | None = None
+    # Those of `golden`. A twin run first moves its weights by one ulp of a type whose epsilon is `nudge`.
+    sketch: bool = False
+    nudge: float = 0.0
 
     @classmethod
     def read(cls, path: str) -> "Job":

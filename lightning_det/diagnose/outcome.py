@@ -7,6 +7,8 @@ from typing import Any
 Outcome = dict[str, Any]
 
 EXIT_CODES = {"same": 0, "different": 1, "unknown": 2}
+# `git bisect run` skips a commit at this status, and takes 2 for a bad one.
+_SKIP = 125
 # What any outcome of `replay` has.
 NO_STEP: Outcome = {"checkpoint": None, "verified_steps": 0, "samples": None, "loss": None, "non_finite": None}
 
@@ -22,6 +24,10 @@ class CannotTellError(Exception):
     def in_brief(self) -> str:
         last = (self.output or "").strip().rpartition("\n")[2]
         return str(self) + (f" Its last output was: {last}" if last else "")
+
+
+def exit_code_of_golden(verdict: str, *, allows_rounding: bool) -> int:
+    return (EXIT_CODES | {"rounding": 0 if allows_rounding else 1, "unknown": _SKIP})[verdict]
 
 
 def overall(verdicts: Iterable[str]) -> str:

@@ -69,6 +69,15 @@ def test_check_passes_a_script_that_does_not_know_the_package(project, capsys): 
     assert not files_in(project)
 
 
+def test_golden_names_a_changed_layer(project, capsys):  # noqa: F811
+    script = ["--", sys.executable, "train.py"]
+    write()
+    assert command(capsys, "golden", "train.golden", "--update", "--steps", "3", *script).status == 0
+    write(attach="trainer.model.bert.embeddings.LayerNorm.eps = 1e-5")
+    changed = command(capsys, "golden", "train.golden", "--allow-rounding", *script)
+    assert (changed.status, changed.outcome["first"]["module"]) == (1, "bert.embeddings.LayerNorm"), changed
+
+
 def test_check_names_a_global_that_a_resume_loses(project, capsys):  # noqa: F811
     write("loss = loss * counted", ATTACH)
     checked = check(capsys)

@@ -1,4 +1,4 @@
-"""What `check` and `replay` ask of a host, beyond what its `Run` can tell."""
+"""What `check`, `replay` and `golden` ask of a host, beyond what its `Run` can tell."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -25,7 +25,7 @@ def options_under(job: Job, scripts_own: Options) -> Options:
 
 
 class CommandHost(Protocol):
-    """The file that joins a host gives one to a `Probe` or a `Replayer`, and has the host call that observer."""
+    """The file that joins a host gives one to `observer_for`, and has the host call that observer."""
 
     why_no_resume: str | None  # set by a host for which `check` cannot save and resume the script
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from lightning_det.core.run import Run
 from lightning_det.diagnose.inside.host import options_under
-from lightning_det.diagnose.inside.probe import Probe
+from lightning_det.diagnose.inside.observers import observer_for
 from lightning_det.diagnose.inside.process import prepare_training
-from lightning_det.diagnose.inside.replayer import Replayer
 from lightning_det.diagnose.job import Job
 from lightning_det.loop.control_flow import ControlFlow, before_each_loop
 from lightning_det.loop.training import Training
@@ -25,7 +24,7 @@ def _observe(job: Job, flow: ControlFlow) -> None:
     prepare_training()
     flow.options = options_under(job, flow.options)
     loop = _ObservedLoop(flow)
-    flow.observer = Replayer(job, loop) if job.replay else Probe(job, loop)
+    flow.observer = observer_for(job, loop)
 
 
 class _ObservedLoop:

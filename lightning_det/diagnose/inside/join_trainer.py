@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import _lightning_det_entry
 from lightning_det.diagnose.guard.shadow import reading_originals
 from lightning_det.diagnose.inside.faults import own_work
-from lightning_det.diagnose.inside.probe import Probe
+from lightning_det.diagnose.inside.observers import observer_for
 from lightning_det.diagnose.inside.process import prepare_training
-from lightning_det.diagnose.inside.replayer import Replayer
 from lightning_det.diagnose.inside.starting import checkpoint_to_load
 from lightning_det.diagnose.job import Job
 from lightning_det.diagnose.stored.checkpoints import read_contents, untrusted
@@ -114,9 +113,7 @@ def _observe(job: Job, trainer: "Trainer", scripts_own: Deterministic | None) ->
         callbacks.insert(before_checkpointers(callbacks), deterministic)
     is_added = not scripts_own and not isinstance(trainer.strategy, DeterministicMixin)
     fit = ObservedFit(trainer, deterministic)
-    observer = (
-        Replayer(job, fit) if job.replay else Probe(job, fit, added="Deterministic() callback" if is_added else None)
-    )
+    observer = observer_for(job, fit, added="Deterministic() callback" if is_added else None)
     vars(trainer)["callbacks"] = [ObservingCallback(fit, observer), *callbacks]
     if job.replay:
         vars(trainer.strategy)["load_checkpoint"] = partial(_load_original, trainer)

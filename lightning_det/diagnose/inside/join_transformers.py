@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from lightning_det.core.run import Run
 from lightning_det.diagnose.inside.faults import own_work
 from lightning_det.diagnose.inside.host import options_under
-from lightning_det.diagnose.inside.probe import Probe
+from lightning_det.diagnose.inside.observers import observer_for
 from lightning_det.diagnose.inside.process import prepare_training
-from lightning_det.diagnose.inside.replayer import Replayer
 from lightning_det.diagnose.inside.starting import checkpoint_to_load
 from lightning_det.diagnose.job import Job
 from lightning_det.diagnose.trace.sites import outermost_calls
@@ -58,7 +57,7 @@ def _train(
         attached.options = options_under(job, attached.options)
         observed = _ObservedTraining(trainer, attached)
         added = None if scripts_own else "attach(trainer)"
-        attached.observer = Replayer(job, observed) if job.replay else Probe(job, observed, added=added)
+        attached.observer = observer_for(job, observed, added=added)
     checkpoint = checkpoint_to_load(job, [trainer.args.output_dir], lambda: resume_from_checkpoint)
     train = partial(stock, trainer)
     if not scripts_own:

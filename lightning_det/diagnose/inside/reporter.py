@@ -1,4 +1,4 @@
-"""What the observers of `check` and `replay` share: one rank's part of a job, and the notes that it hands back."""
+"""What the commands' observers share: one rank's part of a job, and the notes that it hands back."""
 
 from typing import Any, NoReturn
 

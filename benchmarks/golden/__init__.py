@@ -1,0 +1,1 @@
+"""Measures how well `lightning-det golden` tells rounding from bugs."""

@@ -1,0 +1,118 @@
+"""Sketches the output of each module as it runs, and notes the line that made it."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._pytree import tree_leaves
+from torch.utils.module_tracker import ModuleTracker
+
+from lightning_det.diagnose.golden.sketch import Sketch, combined, sketch_of
+from lightning_det.diagnose.inside.faults import as_own_work
+from lightning_det.diagnose.job import Job
+from lightning_det.objects.owners import owner_of
+
+# A module's later calls in a batch count as one, or a recurrent cell would fill the file.
+_CALLS_APART = 4
+_TF32_EPSILON = 2**-10
+
+
+class Outputs:
+    """Uses global hooks, since a script may copy or pickle its modules. Compiled code is left as it is, and unseen."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.epsilon = 0.0  # of the coarsest type that a module has computed in
+        self.sketches: dict[str, list[Sketch]] = {}
+        self.sources: dict[str, list[str | None]] = {}
+        self._job = job
+        self._device = device
+        self._names: dict[int, str] = {}
+        self._calls = Counter[str]()
+        self._frames: dict[int, FrameType] = {}
+        self._hooks = ExitStack()
+        self._tracker = ModuleTracker()
+        self._note_precision: Callable[[bool], None] = torch.compiler.assume_constant_result(
+            lambda is_convolution: self._take_precision(is_convolution)  # the compiler calls this as it traces
+        )
+
+    def watch(self, modules: dict[str, nn.Module]) -> None:
+        self.stop()
+        self._names = {id(module): prefix.rstrip(".") for prefix, module in modules.items()}
+        self._hooks.enter_context(register_module_forward_pre_hook(self._before))
+        self._hooks.enter_context(register_module_forward_hook(self._after))
+
+    def stop(self) -> None:
+        self._hooks.close()
+        self._frames.clear()
+
+    def begin_batch(self) -> None:
+        self._calls.clear()
+
+    def _take_precision(self, is_convolution: bool) -> None:
+        if torch.is_autocast_enabled(self._device.type):
+            self.epsilon = max(self.epsilon, torch.finfo(torch.get_autocast_dtype(self._device.type)).eps)
+        backend: Any = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+        if self._device.type == "cuda" and backend.fp32_precision == "tf32":
+            self.epsilon = max(self.epsilon, _TF32_EPSILON)
+
+    def _is_watched(self, module: nn.Module) -> bool:
+        """Activation checkpointing calls a module again in the backward pass."""
+        return not torch.compiler.is_compiling() and id(module) in self._names and not self._tracker.is_bw
+
+    def _before(self, module: nn.Module, inputs: Any) -> None:
+        self._note_precision(isinstance(module, nn.modules.conv._ConvNd))
+        if self._is_watched(module) and sys.getprofile() is None:
+            self._keep_next_frame(module)
+
+    @torch.compiler.disable
+    def _keep_next_frame(self, module: nn.Module) -> None:
+        """The next function to be called is the module's `forward`. Its frame will tell which line returned."""
+
+        def profile(frame: FrameType, event: str, argument: Any) -> None:
+            if event == "call" and frame.f_back and frame.f_back.f_locals.get("self") is module:
+                sys.setprofile(None)
+                self._frames[id(module)] = frame
+
+        sys.setprofile(profile)
+
+    def _after(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if self._is_watched(module):
+            self._take(module, output)
+
+    @torch.compiler.disable
+    @as_own_work
+    def _take(self, module: nn.Module, output: Any) -> None:
+        returned = self._frames.pop(id(module), None)
+        tensors = [item for item in tree_leaves(output) if isinstance(item, torch.Tensor) and not item.is_meta]
+        if not tensors:
+            return
+        name = self._names[id(module)]
+        self._calls[name] += 1
+        call = min(self._calls[name], _CALLS_APART)
+        place = name if call == 1 else f"{name}#{call}"
+        # Calls that count as one stand where the last of them was made.
+        earlier = self.sketches.pop(place) if self._calls[name] > _CALLS_APART else self.sketches.get(place, [])
+        self.sketches[place] = [*earlier, combined(list(map(sketch_of, tensors)))]
+        if place not in self.sources:
+            self.sources[place] = [type(module).__name__, _line_of(returned)]
+
+
+def _line_of(returned: FrameType | None) -> str | None:
+    """The line at which `forward` returned, or for one of PyTorch's modules the nearest line that led to its call."""
+    frames = [returned] if returned else []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if owner_of(str(frame.f_globals.get("__name__")), file) in ("user", "library"):
+            return f"{os.path.abspath(file)}:{frame.f_lineno}"
+    return None
