@@ -135,6 +135,9 @@ class IndexedLoader(ResumableLoader):
             self.close()
             self._as_workers_have_it = self._data.new_baseline()
 
+    def search_rngs_again(self) -> None:
+        self._dataset.search_rngs_again()
+
     def close(self) -> None:
         self._batch_loader.stop_workers()
 

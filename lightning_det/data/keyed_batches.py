@@ -27,8 +27,11 @@ class KeyedBatches(Dataset):
     def roots(self) -> dict[str, Any]:
         return {"dataset": self.source, "collate_fn": self._fetcher.collate_fn}
 
-    def start_worker(self, users_init: Callable[[], Any]) -> None:
+    def search_rngs_again(self) -> None:
         self._moment = None
+
+    def start_worker(self, users_init: Callable[[], Any]) -> None:
+        self.search_rngs_again()
         users_init()
 
     def __getitem__(self, task: Task) -> Any:

@@ -121,6 +121,9 @@ class ResumableLoader:
         """Ends the pass. Gives, once, the digests of its copies of the global generators, where it has used them."""
         return {}
 
+    def search_rngs_again(self) -> None:
+        """For a loader that looks for the user's generators only once in a pass."""
+
     def close(self) -> None:
         """Ends the pass and its workers."""
 

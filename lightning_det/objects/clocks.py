@@ -1,5 +1,6 @@
 """Tells a reading of one of this process's clocks from other numbers. A reading means nothing in another process."""
 
+import os
 import time
 from collections.abc import Callable
 from datetime import datetime, timezone
@@ -18,6 +19,9 @@ CLOCKS: dict[str, Callable[[], Any]] = {
 }
 _SINCE_BOOT_OR_START = ("perf_counter", "monotonic", "process_time", "perf_counter_ns", "monotonic_ns")
 _AT_IMPORT = {name: read() for name, read in CLOCKS.items()}
+# A seeded collator of transformers makes its generator anew where this attribute is not the id of its process.
+PROCESS_GUARD = "_generator_pid"
+READINGS = CLOCKS | {PROCESS_GUARD: os.getpid}
 
 
 def clock_of(value: Any) -> str | None:

@@ -10,7 +10,7 @@ import torch
 
 from lightning_det.objects import contents
 from lightning_det.objects.baseline import Baseline, Change, Roots
-from lightning_det.objects.clocks import CLOCKS
+from lightning_det.objects.clocks import READINGS
 from lightning_det.objects.comparison import Comparison
 from lightning_det.objects.holders import ABSENT, assign, child_of, is_array, is_holder
 from lightning_det.objects.in_place import is_shared, refilled
@@ -220,7 +220,7 @@ class Restorer:
             case tuple(("deleted",)):
                 return ABSENT
             case tuple(("clock", name)):
-                return CLOCKS[name]()
+                return READINGS[name]()
             case tuple(("order", source, _, positions)):
                 return _in_order(self._locator.spot(source), unpack(positions, torch.device("cpu")).long().numpy())
         return unpack(packed, self._device, self._resolve)

@@ -15,7 +15,7 @@ import torch
 
 from lightning_det.objects import contents
 from lightning_det.objects.baseline import Change, Place
-from lightning_det.objects.clocks import clock_of
+from lightning_det.objects.clocks import PROCESS_GUARD, clock_of
 from lightning_det.objects.comparison import Comparison
 from lightning_det.objects.holders import ABSENT, is_array, is_client
 from lightning_det.objects.in_place import is_cell
@@ -133,6 +133,8 @@ class Saver:
         value = change.value
         # A time that the program has moved, as by a pause, may no longer look like a reading.
         began_as = change.node.summary if change.node and type(value) is float else None
+        if change.place.key == PROCESS_GUARD:
+            return Saved(value=("clock", PROCESS_GUARD))
         if clock := clock_of(value) or clock_of(began_as):
             return Saved(value=("clock", clock))
         saved = Saved(is_replaced=change.is_replaced)

@@ -21,11 +21,10 @@ _FROM_A_HOOK = "a hook saved it by itself. Have the hook set control.should_save
 
 def why_not_exact(trainer: "Trainer", entry: Entry | None) -> str | None:
     """Why a resume is left to the Trainer, or None."""
+    if not entry and trainer.args.save_only_model:
+        return "with save_only_model a checkpoint has no optimizer, generators or data position"
     if not entry:
-        return (
-            "it was saved without lightning_det or with save_only_model, so it has no generators or data position. "
-            "Resumes from later checkpoints will be"
-        )
+        return "it was saved without lightning_det. Checkpoints that are saved from now on resume exactly"
     if trainer.args.ignore_data_skip:
         return "ignore_data_skip begins the epoch again"
     saved = any_rank_in(entry)["environment"]
@@ -41,6 +40,14 @@ class Checkpoints:
         self._flaw: str | None = _FROM_A_HOOK
         self._folder: str | None = None  # that has been written since the last step
         self.has_saved_here = False
+
+    def load_again(self, folder: str) -> None:
+        """The weights and the optimizer. DeepSpeed's are left, and the restore names what differs."""
+        trainer = self._trainer
+        if not trainer.is_deepspeed_enabled:
+            trainer._load_from_checkpoint(folder, trainer.model_wrapped if trainer.is_fsdp_enabled else None)
+            trainer._load_optimizer_and_scheduler(folder)
+            self._run.order.reload_optimizers()
 
     def between_steps(self) -> AbstractContextManager[None]:
         """Around the code in which the Trainer saves. A resume cannot begin anywhere else."""
@@ -89,14 +96,17 @@ class Checkpoints:
 
         with self._run.rngs_preserved():
             control = stock(*arguments, **options)
-            hooks = (getattr(type(callback), "on_save", None) for callback in self._host.callbacks().values())
-            is_hooked = any(hook is not TrainerCallback.on_save for hook in hooks)
-            if self._folder and any(self._run.ranks.exchange(is_hooked)):
+        hooks = (getattr(type(callback), "on_save", None) for callback in self._host.callbacks().values())
+        is_hooked = any(hook is not TrainerCallback.on_save for hook in hooks)
+        if self._folder and any(self._run.ranks.exchange(is_hooked)):
+            with self._run.rngs_preserved():
                 self._write(self._entry())
         return control
 
     def _entry(self) -> Entry:
-        return self._run.entry(Point(flaw=self._flaw), whole_on_each_rank=self._trainer.args.save_on_each_node)
+        # The Trainer clears only its model's gradients. Those of other parameters go on into the next step.
+        point = Point(flaw=self._flaw, is_accumulating=True)
+        return self._run.entry(point, whole_on_each_rank=self._trainer.args.save_on_each_node)
 
     def _write(self, entry: Entry) -> None:
         if self._folder and self._trainer.args.should_save and os.path.isdir(self._folder):  # a hook may have moved it

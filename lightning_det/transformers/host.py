@@ -1,7 +1,7 @@
 """A Trainer, as the core sees it: what is trained, whose objects hold state, and what the run runs on."""
 
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -12,14 +12,18 @@ from lightning_det.ledger.tensors import Tensors
 from lightning_det.objects.baseline import Change
 from lightning_det.objects.holders import hide_attributes
 from lightning_det.objects.owners import is_defined_in, is_from
-from lightning_det.objects.search import is_private_rng
 from lightning_det.ranks.distributed import DistributedRanks
 from lightning_det.ranks.group import Ranks, SingleProcess
-from lightning_det.transformers.names import BOOKKEEPING, OF_ONE_PROCESS, SET_BY_SAVING, TRL_BOOKKEEPING
+from lightning_det.transformers.names import BOOKKEEPING, SET_BY_GENERATING, SET_BY_SAVING, TRL_BOOKKEEPING
 from lightning_det.transformers.position import TrainerPosition
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
+_ON_ADAPTERS = (
+    "A PEFT checkpoint holds only its adapters, so the rest of the model must be built as it was. "
+    "Call transformers.set_seed(...) before you build it."
+)
 
 
 def ranks_of(trainer: "Trainer") -> Ranks:
@@ -35,10 +39,6 @@ def batching_of(trainer: "Trainer") -> dict[str, int]:
     }
 
 
-def lies_in_collator(change: Change, trainer: "Trainer") -> bool:
-    return any(holder.identity == id(trainer.data_collator) for holder in change.place.holders)
-
-
 def _is_reporter(callback: Any) -> bool:
     """Whether `report_to` can name it. DVCLive's counts each call as a step, which would shift the user's curves."""
     kind = type(callback)
@@ -46,14 +46,7 @@ def _is_reporter(callback: Any) -> bool:
 
 
 class TransformersHost(Host):
-    phrases = Phrases(
-        "attach(trainer, {})",
-        "a callback",
-        "Call transformers.set_seed(...)",
-        has_commands=True,
-        on_loading="A PEFT checkpoint holds only its adapters, so the rest of the model must be built as it was. "
-        "Call transformers.set_seed(...) before you build it.",
-    )
+    phrases = Phrases("attach(trainer, {})", "a callback", "Call transformers.set_seed(...)", has_commands=True)
 
     def __init__(self, trainer: "Trainer", position: TrainerPosition, loader: Any) -> None:
         super().__init__(trainer.model, trainer.args.device, ranks_of(trainer), position)
@@ -61,6 +54,8 @@ class TransformersHost(Host):
         self._trainer = trainer
         self._loader = loader
         self._is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if is_from(("peft",), "PeftModel", trainer.model):
+            self.phrases = replace(self.phrases, on_loading=_ON_ADAPTERS)
         is_trl = any(is_defined_in(("trl",), base) for base in type(trainer).__mro__)
         hide_attributes(type(trainer), BOOKKEEPING + TRL_BOOKKEEPING * is_trl)
         hide_attributes(type(trainer.state), [field.name for field in fields(trainer.state)])
@@ -105,10 +100,7 @@ class TransformersHost(Host):
     def is_own_change(self, change: Change) -> bool:
         holder = change.place.attribute_of
         is_of_configuration = bool(holder and hasattr(holder.kind, "save_pretrained"))
-        if change.place.key in OF_ONE_PROCESS or (is_of_configuration and change.place.key in SET_BY_SAVING):
-            return True
-        # A generator that the collator makes on first use gets its draws from the keys, like a dataset's.
-        return change.was_unset and is_private_rng(change.value) and lies_in_collator(change, self._trainer)
+        return change.place.key in SET_BY_GENERATING or (is_of_configuration and change.place.key in SET_BY_SAVING)
 
     def saves_root(self, name: str) -> bool:
         return name != "train_dataloader"

@@ -93,7 +93,6 @@ class Loading:
         run.data.give(number, inner)
         if number in self._stored_keys:
             group.restore_keys(self._stored_keys.pop(number), self._built_for_this_evaluation(group))
-        self._unkey_late_rngs(group)
         group.surroundings.at_validation_start = run.seeding.digests()
         group.open(run.validations.moment, run.seeding.digests)
         with reading_from(loader, group.batches):
@@ -104,14 +103,6 @@ class Loading:
         passing = set(BOOKKEEPING) - {"_eval_dataloaders"}
         kept = find_rngs({name: value for name, value in vars(self._trainer).items() if name not in passing})
         return set(map(id, group.keyed_rngs().values())) - set(map(id, kept.values()))
-
-    def _unkey_late_rngs(self, group: LoaderGroup) -> None:
-        """A generator that training made on first use has a state that depends on the batch at which it began."""
-        of_training = self._group.keyed_rngs()
-        late = {id(of_training[name]) for name in of_training.keys() - self._group.surroundings.rng_keys.keys.keys()}
-        for name, rng in group.keyed_rngs().items() if late else ():
-            if id(rng) in late:
-                group.surroundings.rng_keys.keys.pop(name, None)
 
     def state_at(self, point: Point) -> dict[str, Any]:
         if self._position.left != "steps":

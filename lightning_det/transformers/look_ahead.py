@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from lightning_det.core.run import Run
 from lightning_det.data.loader_group import LoaderGroup
 from lightning_det.state.user.stored import State
-from lightning_det.transformers.host import lies_in_collator
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -44,6 +43,7 @@ class LookAhead:
             self._user_state.go_back(saved, _MARK)
             first = list(islice(batches, 1))
             self._user_state.restore_again(saved)
+            self._group.loaders[0].search_rngs_again()  # the restore may have put new objects in their places
             yield from first
         elif has_workers:
             self._user_state.mark(_MARK)
@@ -65,8 +65,9 @@ class LookAhead:
 
     def _has_data_changed(self) -> bool:
         """Only numbers count, since many datasets open a file or fill a cache on first use."""
+        collator = id(self._trainer.data_collator)
         for change in self._user_state.watch.compare().changes:
-            is_in_data = change.place.is_in_dataset or lies_in_collator(change, self._trainer)
+            is_in_data = change.place.is_in_dataset or any(each.identity == collator for each in change.place.holders)
             if is_in_data and isinstance(change.value, numbers.Number) and not change.was_unset:
                 return True
         return False

@@ -28,11 +28,12 @@ BOOKKEEPING = (
     *("callback_handler", "control", "is_in_train", "push_in_progress", "current_gradient_accumulation_steps"),
     *("current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_memory_tracker"),
     *("_eval_dataloaders", "_signature_columns", "_mixed_mesh_grads", "_initial_global_step"),
+    *("evaluation_loop", "_get_output_dir"),  # these are overridden during some saves
 )
 # `save_pretrained` writes these into the model's configuration.
 SET_BY_SAVING = ("dtype", "architectures")
-# These belong to one process: the function that TRL renews around each generation, and a seeded collator's guard.
-OF_ONE_PROCESS = ("_gradient_checkpointing_func", "_generator_pid")
+# TRL switches checkpointing off and on around each generation, which puts new functions into the layers.
+SET_BY_GENERATING = ("_gradient_checkpointing_func",)
 # TRL's trainers gather what they log next in these.
 TRL_BOOKKEEPING = ("_metrics", "_logs")
 

@@ -18,6 +18,7 @@ class PositionState(TypedDict):
     epoch: int
     steps_in_epoch: int
     left: Left
+    epochs_at_begin: float  # what `state.epoch` was as this epoch began
     unlogged_loss: float  # the sum since `last_logged`
     last_logged: int
 
@@ -29,6 +30,7 @@ class TrainerPosition(Position):
         self.epoch = 0
         self.steps_in_epoch = 0
         self.left: Left = "steps"
+        self.epochs_at_begin = 0.0
         self.has_stopped_for_good = False  # in an earlier start of the job
 
     @property
@@ -46,6 +48,7 @@ class TrainerPosition(Position):
         self.epoch = epoch
         self.steps_in_epoch = steps_done
         self.left = "steps"
+        self.epochs_at_begin = self._trainer.state.epoch
 
     def begin_step(self) -> None:
         self.steps += 1
@@ -57,6 +60,7 @@ class TrainerPosition(Position):
             "epoch": self.epoch,
             "steps_in_epoch": self.steps_in_epoch,
             "left": self.left,
+            "epochs_at_begin": self.epochs_at_begin,
             "unlogged_loss": self._trainer._tr_loss.item(),
             "last_logged": self._trainer._globalstep_last_logged,
         }
@@ -66,6 +70,7 @@ class TrainerPosition(Position):
         self.epoch = position["epoch"]
         self.steps_in_epoch = position["steps_in_epoch"]
         self.left = position["left"]
+        self.epochs_at_begin = position["epochs_at_begin"]
         return not self.is_at_limit
 
     def load_state_dict(self, state: PositionState) -> None:

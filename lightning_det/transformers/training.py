@@ -22,7 +22,7 @@ from lightning_det.kernels import explain_refusal
 from lightning_det.ledger.record import EPOCH_END
 from lightning_det.ledger.report import Report
 from lightning_det.objects.owners import is_from
-from lightning_det.objects.shadowing import overriding
+from lightning_det.objects.shadowing import overriding, shadowed
 from lightning_det.transformers.autoresume import Autoresume
 from lightning_det.transformers.checkpoints import Checkpoints, why_not_exact
 from lightning_det.transformers.folders import read_entry
@@ -191,10 +191,21 @@ class Training:
     # An epoch.
 
     def _on_epoch_begin(self, stock: Stock, *arguments: Any, **options: Any) -> Any:
-        """Inside an epoch these hooks run again, as in the Trainer's own resume. The restore comes after them."""
-        if self.run.resume and self._position.left == "nothing":
+        """Inside an epoch these hooks run again, since they may set up what no checkpoint holds.
+
+        The restore then takes back what they have changed a second time.
+        """
+        run = self.run
+        if not run.resume:
+            return stock(*arguments, **options)
+        if self._position.left != "steps":
             return self._trainer.control
-        return stock(*arguments, **options)
+        before = run.recorder.state().digests()
+        with shadowed(self._trainer.state, epoch=self._position.epochs_at_begin):
+            control = stock(*arguments, **options)
+        if any(run.ranks.exchange(run.recorder.state().digests() != before)):
+            self._checkpoints.load_again(run.resume.path)
+        return control
 
     def _run_epoch(self, stock: Stock, **arguments: Any) -> None:
         position = self._position

@@ -66,7 +66,7 @@ def test_check_passes_a_script_that_does_not_know_the_package(project, capsys): 
     checked = check(capsys)
     assert checked.verdicts == (0, "same", "same"), checked
     assert "attach(trainer)" in checked.outcome["notes"][0]
-    assert not files_in(project)
+    assert "Warning" not in "".join(checked.outcome["notes"]) and not files_in(project)
 
 
 def test_golden_names_a_changed_layer(project, capsys):  # noqa: F811

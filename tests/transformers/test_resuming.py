@@ -197,6 +197,43 @@ def with_short_epoch(arguments):
     return masked(arguments | {"max_steps": 30}, callbacks=[EndsEpochs()])
 
 
+class DrawsAtSaves(TrainerCallback):
+    def on_save(self, *_, **__):
+        torch.rand(3)
+
+
+class DecaysEachEpoch(TrainerCallback):
+    def on_epoch_begin(self, args, state, control, model, optimizer, **_):
+        optimizer.param_groups[0]["eps"] *= 2
+        next(model.parameters()).data.mul_(0.9 - state.epoch / 10)
+
+
+def with_callback(kind, arguments):
+    return masked(arguments, callbacks=[kind()])
+
+
+def with_streamed_evaluation(arguments):
+    return masked(arguments, data_collator=collator(seed=7), eval_dataset=Shuffled(8))
+
+
+def with_seeded_collator_over_a_stream(arguments):
+    return masked(arguments, data_collator=collator(seed=7), train_dataset=Shuffled(16))
+
+
+class TrainsAScale(transformers.Trainer):
+    """The scale lies outside the model, so the Trainer never clears its gradient."""
+
+    def create_optimizer(self, *_):
+        self.scale = torch.nn.Parameter(torch.ones(()))
+        self.optimizer = torch.optim.SGD([*self.model.parameters(), self.scale], 0.01)
+        return self.optimizer
+
+    def training_step(self, *arguments):
+        self.scale.square().backward()
+        self.kept = self.scale.item()
+        return super().training_step(*arguments)
+
+
 class SameCropsInEachEvaluation(transformers.Trainer):
     def get_eval_dataloader(self, _=None):
         return super().get_eval_dataloader(Cropped(8))
@@ -214,6 +251,11 @@ class OwnLoader(transformers.Trainer):
         translating,
         with_seeded_collator,
         with_private_generators,
+        with_streamed_evaluation,
+        with_seeded_collator_over_a_stream,
+        pytest.param(partial(with_callback, DrawsAtSaves), id="draws at saves"),
+        pytest.param(partial(with_callback, DecaysEachEpoch), id="decays each epoch"),
+        pytest.param(partial(masked, kind=TrainsAScale), id="lasting gradient"),
         with_counts,
         with_curriculum,
         with_short_epoch,

@@ -27,11 +27,14 @@ PARAMETERS = {
     "_load_rng_state": "",
     "_finalize_training": "",
     "_get_output_dir": "trial",
+    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
     "save_model": "output_dir",
     "get_batch_samples": "epoch_iterator",
     "training_step": "model inputs",
     "evaluation_loop": "dataloader",
 }
+CALLED = {"_get_output_dir", "_load_from_checkpoint", "_load_optimizer_and_scheduler"}  # and not overridden
 
 
 def changed(what):
@@ -52,7 +55,7 @@ def resumed(tmp_path_factory):
         return stock(*arguments, **options)
 
     with ExitStack() as stack:
-        stack.enter_context(overriding(trainer, **dict.fromkeys(PARAMETERS.keys() - {"_get_output_dir"}, noting)))
+        stack.enter_context(overriding(trainer, **dict.fromkeys(PARAMETERS.keys() - CALLED, noting)))
         stack.enter_context(overriding(trainer.accelerator, backward=noting))
         hooks = ("on_train_begin", "on_epoch_begin", "on_step_end", "on_save", "on_epoch_end")
         stack.enter_context(overriding(trainer.callback_handler, **dict.fromkeys(hooks, noting)))
