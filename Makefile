@@ -12,7 +12,7 @@ LIGHTNING_REPOSITORY ?= https://github.com/Lightning-AI/pytorch-lightning
 LIGHTNING_TESTS ?= loops checkpointing callbacks
 LIGHTNING_JOBS ?= 2
 
-.PHONY: demo lint test test-slow test-old test-newest test-libraries test-deepspeed test-cards test-horovod test-slurm test-lightning soak bench
+.PHONY: demo lint test test-slow test-old test-newest test-libraries test-deepspeed test-cards test-horovod test-launchers test-slurm test-lightning soak bench
 
 # Compiling every module would take most of the time. Python compiles those that it imports, and keeps them.
 $(VENV)/demo-ready: requirements-demo.txt pyproject.toml
@@ -105,6 +105,13 @@ $(VENV)/horovod/ready: | $(VENV)/ready
 
 test-horovod: $(VENV)/horovod/ready
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m horovod
+
+$(VENV)/launchers/ready: requirements-launchers.txt | $(VENV)/ready
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) -r requirements-launchers.txt
+	touch $@
+
+test-launchers: $(VENV)/launchers/ready
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) -n 0 -m launchers tests/launchers
 
 test-slurm: $(VENV)/ready
 	$(PYTEST) -n 0 -m slurm

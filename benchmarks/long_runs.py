@@ -45,12 +45,13 @@ def _write_up_to(store: Store, step: int) -> Place:
     """A run with a checkpoint at this step and 1,000 steps after it. Returns the checkpoint's place."""
     segment, groups = Segment.first(), {"param": group_of("param", tuple(map(str, range(100))), range(100))}
     writer = Writer(store, segment, 0, {}, print)
+    writer.start_part(0)
     for batch in range(step + 1000):
-        if batch in (0, step):
-            part = writer.start_part(batch)
+        if batch == step:
+            bookmark = writer.bookmark()
         writer.append(Record(When(batch, STEP, batch, 0, batch), groups))
     writer.close()
-    return Place(segment, 0, step, part)
+    return Place(segment, 0, step, *bookmark)
 
 
 class Observer(pl.Callback):

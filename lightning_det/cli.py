@@ -1,4 +1,4 @@
-"""The command line: `lightning-det run`, `check`, `replay`, `golden`, `diff` and `show`."""
+"""The command line: `lightning-det run`, `check`, `replay`, `golden`, `diff`, `show` and `prune`."""
 
 import argparse
 import json
@@ -76,8 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     actions = parser.add_subparsers(dest="action", required=True)
 
-    def add(name: str, text: str, **options: Any) -> argparse.ArgumentParser:
-        action = actions.add_parser(name, help=text, description=text, epilog=_EXITS, **options)
+    def add(name: str, text: str, epilog: str = _EXITS, **options: Any) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=text, description=text, epilog=epilog, **options)
         action.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         return action
 
@@ -151,6 +151,20 @@ def _parser() -> argparse.ArgumentParser:
             metavar="DIR",
             help="where a checkpoint's ledger is, if not in a folder above it; may be repeated",
         )
+    pruning = add(
+        "prune",
+        "List the ledger files that no remaining checkpoint needs, and with --yes delete them.",
+        epilog="Exit status: 0, or 2 after an error.",
+    )
+    pruning.add_argument("path", metavar="DIR", help="a folder with a ledger and its checkpoints; a path or a URL")
+    pruning.add_argument("--yes", action="store_true", help="delete the files")
+    pruning.add_argument(
+        "--checkpoints",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="another folder with checkpoints of these runs; may be repeated",
+    )
     return parser
 
 
@@ -181,6 +195,10 @@ def _run(given: argparse.Namespace, progress: "Screen", screen: "Screen") -> Out
         from lightning_det.diagnose.stored.show import show
 
         return show(given.path, given.ledger_dir, trust=given.trust)
+    if given.action == "prune":
+        from lightning_det.diagnose.stored.prune import prune
+
+        return prune(given.path, given.checkpoints, delete=given.yes)
     if os.name != "posix":
         raise CannotTellError(f"{given.action} needs Linux or macOS. On Windows, run it under WSL.")
     if given.action == "check":
@@ -218,7 +236,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from lightning_det.diagnose.golden.text import print_golden  # only now, so that --help is quick
     from lightning_det.diagnose.replay.text import print_replay
     from lightning_det.diagnose.screen import Screen
-    from lightning_det.diagnose.wording import print_check, print_diff, print_show
+    from lightning_det.diagnose.wording import print_check, print_diff, print_prune, print_show
 
     errors = Screen(stderr=True)
     screen = errors if given.json else Screen()
@@ -252,8 +270,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             outcome.setdefault("first", None)
         print(json.dumps(_for_json(outcome), indent=2, default=str))
     elif "error" not in outcome:
-        printers = {"check": print_check, "replay": print_replay, "diff": print_diff, "show": print_show}
-        printers["golden"] = print_golden
+        printers = {
+            "check": print_check,
+            "replay": print_replay,
+            "golden": print_golden,
+            "diff": print_diff,
+            "show": print_show,
+            "prune": print_prune,
+        }
         printers[given.action](screen, outcome)
     if given.action == "golden":
         return exit_code_of_golden(outcome["verdict"], allows_rounding=given.allow_rounding)

@@ -20,6 +20,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture
+def small_parts(monkeypatch):
+    """A short run then has as many ledger files as a long one: each step begins another."""
+    monkeypatch.setattr("lightning_det.ledger.writer._PART_BYTES", 1)
+
+
 @pytest.fixture(autouse=True)
 def nothing_leaks():
     """`Deterministic()` and `seed_everything` change the process for good, so each test gets it back as it was."""

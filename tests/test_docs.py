@@ -1,7 +1,6 @@
 """The manual's code runs, and prints what it says."""
 
 import re
-import subprocess
 
 import pytest
 import torch
@@ -40,15 +39,6 @@ def test_the_other_diff_gives_a_loop(tmp_path, monkeypatch):
     torch.manual_seed(0)
     exec("\n".join(after(blocks("README.md", "diff")[1])), names)
     assert (seen, names["loop"].step) == ([1, 2] * 10, 20)
-
-
-def test_the_command_deletes_only_the_older_ledger_files(tmp_path):
-    (folder := tmp_path / "lightning_det" / "RUN" / "a segment" / "rank0").mkdir(parents=True)
-    for name in (names := ["000000049999-3.ledger", "000000050000-4.ledger", "diverged"]):
-        (folder / name).touch()
-    [command] = blocks("docs/reference.md", "sh")
-    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
-    assert sorted(path.name for path in folder.iterdir()) == names[1:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

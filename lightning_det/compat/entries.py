@@ -101,7 +101,8 @@ def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def _migrated(entry: Entry, version: int, snapshot: Callable[[Snapshot], Snapshot]) -> Entry:
     def rank(own: dict[str, Any]) -> dict[str, Any]:
-        return own | {key: snapshot(own[key]) for key in ("now", "extended") if own[key]}
+        snapshots = {key: snapshot(own[key]) for key in ("now", "extended") if own[key]}
+        return own | snapshots | {"records_before": 0}  # each checkpoint began a part of the ledger
 
     ranks = [own and rank(own) for own in entry["ranks"]]
     return entry | {"formats": entry["formats"] | {"checkpoint": version}, "ranks": ranks}

@@ -60,7 +60,8 @@ class RankEntry(TypedDict):
     seed: int
     environment: dict[str, Any]
     callback_models: dict[str, int]
-    part: str | None  # the ledger's file that comes next
+    part: str | None  # the ledger's file in which the next record lies
+    records_before: int  # in that file
     now: Snapshot
     extended: Snapshot | None  # before a stopped run's closing hooks, for a resume that has steps left
 
@@ -158,4 +159,4 @@ def place_of(entry: Entry, rank: int) -> Place | None:
     own = rank_in(entry, rank)
     if not (ledger and own and own["part"]):
         return None
-    return Place(Segment(ledger["run"], ledger["segment"]), rank, ledger["batch"], own["part"])
+    return Place(Segment(ledger["run"], ledger["segment"]), rank, ledger["batch"], own["part"], own["records_before"])

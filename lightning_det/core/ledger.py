@@ -4,6 +4,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_det.core.advice import Advice
@@ -15,11 +16,11 @@ from lightning_det.core.reporting import Reporting, earliest_of_each_sort
 from lightning_det.data.confirmation import Confirmation
 from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.finding import Finding
-from lightning_det.ledger.header import RunSettings
+from lightning_det.ledger.header import RunSettings, Verdict
 from lightning_det.ledger.reader import Place, UnreadableError, find_branch, find_reference
 from lightning_det.ledger.record import END, STEP, UNSAVED, When
 from lightning_det.ledger.recorder import Sample, record_of
-from lightning_det.ledger.store import Segment, Store, part_name
+from lightning_det.ledger.store import Bookmark, Segment, Store, part_name
 from lightning_det.ledger.verification import Progress, Verification, data_ended_early
 from lightning_det.ledger.writer import Writer
 from lightning_det.ranks.group import Ranks
@@ -56,7 +57,6 @@ class Ledger:
         self._found_sorts: set[bool] = set()  # a difference's sort is whether it changes the training
         self._marked: dict[bool, int] = {}  # the earliest batch that is marked as diverged, by sort
         self.segment = ranks.broadcast(Segment.first())
-        self.write_failure: str | None = None  # why this rank's records are incomplete
         self._writer: Writer | None = None
         self._unwritten_from: int | None = None
         self._verification = Verification(ranks.rank)
@@ -68,7 +68,8 @@ class Ledger:
         if parent:
             self.segment = self._ranks.broadcast(parent.continued_from(batch))
         header = header | RunSettings(every_n_steps=self._options.every_n_steps, ignore=self._options.ignore)
-        self._writer = Writer(self._store, self.segment, self._ranks.rank, header, self._on_write_failure)
+        warn = partial(self._messages.warn, any_rank=True)
+        self._writer = Writer(self._store, self.segment, self._ranks.rank, header, warn)
         self._unwritten_from = batch
         if not later:
             self.start_writing()
@@ -82,9 +83,10 @@ class Ledger:
     def is_open(self) -> bool:
         return self._writer is not None
 
-    def _on_write_failure(self, text: str) -> None:
-        self.write_failure = text
-        self._messages.warn(text, any_rank=True)
+    @property
+    def write_failure(self) -> str | None:
+        """Why this rank's records are incomplete."""
+        return self._writer.failure if self._writer else None
 
     def start_comparing(
         self,
@@ -244,6 +246,10 @@ class Ledger:
                 break
         self._verification.confirm_matches()
         reporting.update(everyones, is_final=final)
+        if self._writer and reporting.evidence.is_resume:
+            report = reporting.report
+            verdict = Verdict(status=report.status, verified_steps=report.verified_steps, is_final=reporting.is_final)
+            self._writer.note_verdict(verdict)
 
     def _mark(self, finding: Finding) -> None:
         """Keeps what follows a difference from raising an alarm in a good resume from an earlier checkpoint."""
@@ -255,20 +261,26 @@ class Ledger:
             self._marked[sort] = batch
             self._writer.mark_diverged(batch)
 
-    def start_part(self, batch: int) -> str | None:
-        """Gives the name of the file that holds the records from `batch` on."""
+    def bookmark(self) -> Bookmark:
+        """Syncs the records so far, and tells where the next one will lie."""
         if self._unwritten_from is not None:
-            return part_name(self._unwritten_from, 0)
-        return self._writer.start_part(batch) if self._writer else None
+            return Bookmark(part_name(self._unwritten_from, 0), 0)
+        return self._writer.bookmark() if self._writer else Bookmark("", 0)
+
+    def sync(self) -> None:
+        if self._writer:
+            self._writer.sync()
 
     def close(self) -> None:
         """Also reached after an exception, when the other ranks cannot be asked and the device may be broken."""
-        while self._in_flight and not self._reporting.raised and _has_arrived(self._in_flight[0][1]):
-            self._take_in()
-        if self._ranks.size == 1 and not self._reporting.raised:
-            self._judge([self._verification.progress], self._findings, final=True)
-        if self._writer:
-            self._writer.close()
+        try:
+            while self._in_flight and not self._reporting.raised and _has_arrived(self._in_flight[0][1]):
+                self._take_in()
+            if self._ranks.size == 1 and not self._reporting.raised:
+                self._judge([self._verification.progress], self._findings, final=True)
+        finally:
+            if self._writer:
+                self._writer.close()
 
 
 def _has_arrived(sample: Sample) -> bool:

@@ -23,6 +23,7 @@ from lightning_det.ledger import environment
 from lightning_det.ledger.coverage import Coverage
 from lightning_det.ledger.header import RunSettings
 from lightning_det.ledger.ignored import Ignored
+from lightning_det.ledger.ray_storage import in_lasting_storage
 from lightning_det.ledger.recorder import Recorder
 from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import DEFAULT_FOLDER, Store
@@ -99,7 +100,7 @@ class Parts:
         self.coverage = Coverage(self.tensors)
         self.advice = Advice(self.options, host.phrases, losses)
         self.ledger = Ledger(
-            store=self._store(),
+            store=in_lasting_storage(self._store()),
             ranks=host.ranks,
             reporting=self.reporting,
             replicas=Replicas(host.ranks, lambda: host.replicated_parameters(self.tensors)),

@@ -150,6 +150,7 @@ class Resume:
 
         if self.new_branch and place:
             header["branched_at"] = place.part
+            header["branched_after"] = place.records
         ledger.open(run.position.batches, header, None if flaw else segment_of(self.entry))
         return LateData(run, self.path, self.own["environment"]) if is_otherwise_alike else None
 

@@ -30,11 +30,13 @@ def make_entry(run: Parts, point: Point, writer: str, *, whole_on_each_rank: boo
 
     extra = run.extra_tensors
     tensors = extra.copy(extra.places_to_save(state, _ranks_own_places(run, state)))
+    bookmark = ledger.bookmark()
     own = RankEntry(
         seed=run.seeding.seeds.own,
         environment=run.environment(),
         callback_models=run.host.other_models(),
-        part=ledger.start_part(next_batch),
+        part=bookmark.part or None,
+        records_before=bookmark.records,
         now=run.marks.now(point, state, tensors),
         extended=run.marks.extended(point, state, tensors),
     )

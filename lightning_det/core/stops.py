@@ -22,9 +22,14 @@ class Stops:
         self._replaced_handlers: dict[int, Any] = {}
 
     def catch(self, number: int) -> None:
-        """A handler of the script's own stays. Python lets only the main thread install one."""
+        """A handler of the script's own stays."""
         default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is default:
+        if signal.getsignal(number) is default:
+            self.take_over(number)
+
+    def take_over(self, number: int) -> None:
+        """Python lets only the main thread install a handler."""
+        if threading.current_thread() is threading.main_thread():
             self._replaced_handlers[number] = signal.signal(number, self.receive)
 
     def release(self) -> None:

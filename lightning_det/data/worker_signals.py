@@ -13,13 +13,16 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from multiprocessing import forkserver
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.signal_handling import _set_worker_signal_handlers
+
+from lightning_det.objects.shadowing import shadowed
 
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")]
 _SECONDS_BETWEEN_CHECKS = 1
@@ -48,7 +51,17 @@ def _kill(popen: Any) -> None:
     popen.wait(_SECONDS_TO_DIE)
 
 
-# A fork server dies of a SIGTERM to its group and takes its workers along, so it has no entry.
+@cache
+def _fork_server_of(rank_pid: int) -> Any:
+    """Python's own server dies of a SIGTERM to its group, and the rank then takes its workers for dead.
+
+    This one is started by `_Worker.start`, and keeps that mask. It serves no other process, which would inherit it.
+    """
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(vars(forkserver)["_forkserver"]._preload_modules)
+    return server
+
+
 _WORKER_CONTEXTS: dict[type, BaseContext] = {}
 
 if sys.platform != "win32":
@@ -59,12 +72,21 @@ if sys.platform != "win32":
     class SpawnProcess(_Worker, multiprocessing.context.SpawnProcess):
         pass
 
+    class ForkServerProcess(_Worker, multiprocessing.context.ForkServerProcess):
+        def start(self) -> None:
+            with shadowed(forkserver, connect_to_new_process=_fork_server_of(os.getpid()).connect_to_new_process):
+                super().start()
+
     class _ForkContext(multiprocessing.context.ForkContext):
         Process = ForkProcess
 
     class _SpawnContext(multiprocessing.context.SpawnContext):
         Process = SpawnProcess
 
+    class _ForkServerContext(multiprocessing.context.ForkServerContext):
+        Process = ForkServerProcess
+
+    _WORKER_CONTEXTS[multiprocessing.context.ForkServerContext] = _ForkServerContext()
     _WORKER_CONTEXTS[multiprocessing.context.ForkContext] = _ForkContext()
     _WORKER_CONTEXTS[multiprocessing.context.SpawnContext] = _SpawnContext()
 
@@ -131,6 +153,7 @@ def _restore_in_forks(usual: dict[signal.Signals, Any]) -> None:
 
 def _end_with_parent(parent_pid: int) -> None:
     """A busy worker does not notice that its rank has died, and the launcher's SIGTERM no longer ends it."""
-    while os.getppid() == parent_pid:
+    rank = multiprocessing.parent_process()  # a fork server's worker has that server for its parent
+    while os.getppid() == parent_pid and rank and rank.is_alive():
         time.sleep(_SECONDS_BETWEEN_CHECKS)
     os._exit(0)

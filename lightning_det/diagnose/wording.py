@@ -172,13 +172,21 @@ def _print_branches(screen: Screen, run: dict[str, Any]) -> None:
         [
             f"{numbers[branch['name']]} {branch['branch'] or ''}".rstrip(),
             f"{numbers[branch['parent']]} at batch {branch['from_batch']}" if branch["parent"] else "",
+            _verdict(branch["resume"]),
             _steps(branch),
             ", ".join(text for key, text in _BRANCH_MARKS.items() if branch[key]),
             branch["name"],
         ]
         for branch in run["branches"]
     )
-    screen.table(["Branch", "Continues", "Recorded", "", "Folder"], rows)
+    screen.table(["Branch", "Continues", "Resume", "Recorded", "", "Folder"], rows)
+
+
+def _verdict(verdict: dict[str, Any] | None) -> str:
+    if not verdict:
+        return ""
+    steps = f", {counted(verdict['verified_steps'], 'step')}" if verdict["verified_steps"] else ""
+    return verdict["status"] + steps + ("" if verdict["is_final"] else " so far")
 
 
 def _range(span: dict[str, Any]) -> str:
@@ -191,6 +199,21 @@ def _steps(span: dict[str, Any]) -> str:
     """A ledger's steps are training batches, of which several share one `global_step` under accumulation."""
     count = span["steps"]
     return f"{counted(count, 'step')} (global_step {_range(span)})" if count else "no steps"
+
+
+def print_prune(screen: Screen, outcome: Outcome) -> None:
+    for run in outcome["runs"]:
+        screen.line(f"Ledger {run['folder']}", "bold")
+        screen.fields("Kept for", run["checkpoints"] or ["all is kept, as no checkpoint was found. See --checkpoints"])
+        screen.fields("Deleted" if outcome["deleted"] else "To delete", run["files"])
+    count = sum(len(run["files"]) for run in outcome["runs"])
+    total = f"{counted(count, 'file')} ({sum(run['bytes'] for run in outcome['runs']) / 2**20:.1f} MiB)"
+    if not count:
+        screen.line("Nothing to delete.")
+    elif outcome["deleted"]:
+        screen.line(f"Deleted {total}.")
+    else:
+        screen.line(f"Nothing was deleted. If the list has all checkpoints that you keep, --yes deletes {total}.")
 
 
 def print_notes(screen: Screen, notes: list[str]) -> None:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, cast
 
 from lightning_det.compat.ledgers import migrated_record
-from lightning_det.ledger.header import Header
+from lightning_det.ledger.header import Header, Verdict
 from lightning_det.ledger.record import MOMENTS_IN_ORDER, Group, Record, Uncompared, When, tag_width
 
 LEDGER_VERSION = 3
@@ -29,6 +29,7 @@ _HEADER = b"H"
 _NAMES = b"N"
 _UNCOMPARED = b"U"
 _RECORD = b"R"
+_VERDICT = b"V"
 _NEXT = b">"
 
 
@@ -41,6 +42,7 @@ class Part:
     header: Header
     records: list[Record] = field(default_factory=list)
     next_name: str | None = None
+    verdict: Verdict | None = None  # the latest
 
 
 def _frame(payload: bytes) -> bytes:
@@ -85,6 +87,9 @@ class Encoder:
             pieces += [_GROUP.pack(number, digest), tags]
         return new_names + _frame(b"".join(pieces))
 
+    def verdict(self, verdict: Verdict) -> bytes:
+        return _frame(_VERDICT + json.dumps(verdict).encode())
+
     def end(self, next_name: str) -> bytes:
         return _frame(_NEXT + next_name.encode())
 
@@ -104,7 +109,7 @@ def _decode(data: bytes, frames: int | None) -> Part:
         raise DamagedError("it does not start like a ledger")
     try:
         return _decode_frames(islice(_payloads(data), frames))
-    except (ValueError, TypeError, LookupError, RecursionError, struct.error, zlib.error) as error:
+    except (ValueError, OverflowError, TypeError, LookupError, RecursionError, struct.error, zlib.error) as error:
         raise DamagedError(f"a record cannot be read ({error})") from error
 
 
@@ -144,6 +149,8 @@ def _decode_frames(payloads: Iterator[bytes]) -> Part:
         elif payload[:1] == _RECORD:
             when, groups = _decode_record(payload, layouts)
             part.records.append(Record(when, groups, uncompared, every_n_steps))
+        elif payload[:1] == _VERDICT:
+            part.verdict = _decode_verdict(payload)
         elif payload[:1] == _NEXT and PART_NAME.fullmatch(payload[1:].decode()):
             part.next_name = payload[1:].decode()
         else:
@@ -175,6 +182,13 @@ def _checked(header: Any) -> Header:
 
 def _is_count(value: Any, most: float) -> bool:
     return type(value) is int and 1 <= value <= most
+
+
+def _decode_verdict(payload: bytes) -> Verdict:
+    stored = json.loads(payload[1:])
+    return Verdict(
+        status=str(stored["status"]), verified_steps=int(stored["verified_steps"]), is_final=bool(stored["is_final"])
+    )
 
 
 def _decode_record(payload: bytes, layouts: list[tuple[str, tuple[str, ...]]]) -> tuple[When, dict[str, Group]]:

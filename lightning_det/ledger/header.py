@@ -1,6 +1,6 @@
-"""The JSON at the start of each ledger part. docs/formats.md describes it.
+"""The JSON in each ledger part: its header, and a resume's verdict. docs/formats.md describes both.
 
-No key is required: a reader takes a default for a missing one, and an empty header stands for an unreadable one.
+A header needs no key: a reader takes a default for a missing one, and an empty header stands for an unreadable one.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ class RunSettings(TypedDict, total=False):
     ignore: Sequence[str]
     branch: str | None  # the name that the user gave to the latest deliberate change
     branched_at: str  # in a branch's first segment: the part that the checkpoint pointed at
+    branched_after: int  # and the number of that part's records before the checkpoint
 
 
 class Header(RunSettings, total=False):
@@ -26,3 +27,11 @@ class Header(RunSettings, total=False):
     segment: str
     rank: int
     part: str
+
+
+class Verdict(TypedDict):
+    """A resume's report, without its reason, which may hold the user's paths."""
+
+    status: str
+    verified_steps: int
+    is_final: bool  # or the comparison was still under way

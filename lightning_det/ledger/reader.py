@@ -1,16 +1,17 @@
 """Reads the records that a checkpoint's resume is compared with."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from lightning_det.ledger.codec import LARGEST_FRAME, PART_NAME, DamagedError, Part, decode, decode_header
 from lightning_det.ledger.environment import changes
 from lightning_det.ledger.header import Header
 from lightning_det.ledger.record import STEP, Record
-from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
+from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name, without_password
 
 BYTES_FOR_HEADER = 2**16
 _LARGEST_PART = 4 * LARGEST_FRAME
@@ -23,12 +24,13 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Place:
-    """A checkpoint's place in one rank's ledger: the records from `batch` on begin in `part`."""
+    """A checkpoint's place in one rank's ledger: the records from `batch` on follow `records` others in `part`."""
 
     segment: Segment
     rank: int
     batch: int
     part: str
+    records: int = 0
 
 
 @dataclass
@@ -62,10 +64,14 @@ def _read_part(
     except DamagedError as error:
         raise UnreadableError(f"the ledger file {store.shown(path)} is damaged: {error}") from error
     except Exception as error:  # each remote store has exceptions of its own
-        raise UnreadableError(f"the ledger file {store.shown(path)} cannot be read: {error}") from error
+        raise _cannot_read(store, path, error) from error
     if [part.header.get(key) for key in ("run", "segment", "rank", "part")] != [segment.run, segment.name, rank, name]:
         raise UnreadableError(f"the ledger file {store.shown(path)} is foreign: it belongs to another run or rank")
     return part
+
+
+def _cannot_read(store: Store, path: str, error: Exception) -> UnreadableError:
+    return UnreadableError(without_password(f"the ledger file {store.url(path)} cannot be read: {error}"))
 
 
 def divergence_mark(store: Store, segment: Segment, rank: int) -> str | None:
@@ -76,33 +82,39 @@ def divergence_mark(store: Store, segment: Segment, rank: int) -> str | None:
     except FileNotFoundError:
         return None
     except Exception as error:
-        raise UnreadableError(f"the ledger file {store.shown(path)} cannot be read: {error}") from error
+        raise _cannot_read(store, path, error) from error
 
 
 def read_from(store: Store, place: Place) -> Reference:
     """The first part is read at once, and later ones when their records are reached."""
     first = read_part(store, place.segment, place.rank, place.part)
-    records = _records(store, place, first)
-    if (void_from := _void_from(divergence_mark(store, place.segment, place.rank) or "", place.part)) is not None:
+    if len(first.records) < place.records:
+        path = store.shown(store.path(place.segment, place.rank, place.part))
+        raise UnreadableError(f"the ledger file {path} is cut short: it ends before the checkpoint was saved")
+    records: Iterator[Record] = islice(_records(store, place, first), place.records, None)
+    if (void_from := _void_from(divergence_mark(store, place.segment, place.rank) or "", place)) is not None:
         records = takewhile(lambda record: record.when.batch < void_from, records)
     return Reference(first.header, records, place.batch)
 
 
-def _void_from(mark: str, part: str) -> int | None:
-    """The first batch whose record is no evidence for a checkpoint that points at `part`, as the run had diverged."""
+def _void_from(mark: str, place: Place) -> int | None:
+    """The first batch whose record is no evidence for a checkpoint at `place`, as the run had diverged."""
     batches = []
     for line in mark.splitlines():
-        batch, _, last_part = line.partition(" ")
-        if batch.isdecimal() and _is_up_to(part, last_part):
+        batch, _, last_place = line.partition(" ")
+        if batch.isdecimal() and _is_up_to(place, last_place):
             batches.append(int(batch))
     return min(batches, default=None)
 
 
-def _is_up_to(part: str, last_part: str) -> bool:
-    """A line that names no part holds for all parts."""
-    this = PART_NAME.fullmatch(part)
+def _is_up_to(place: Place, last_place: str) -> bool:
+    """A line that names no part holds for all parts, and one that counts no records for all of its part."""
+    last_part, _, records = last_place.partition(" ")
+    this = PART_NAME.fullmatch(place.part)
     last = PART_NAME.fullmatch(last_part)
-    return not (this and last) or int(this[2]) <= int(last[2])
+    if not (this and last):
+        return True
+    return (int(this[2]), place.records) <= (int(last[2]), int(records) if records.isdecimal() else math.inf)
 
 
 def _records(store: Store, place: Place, part: Part) -> Iterator[Record]:
@@ -135,7 +147,8 @@ def find_branch(store: Store, place: Place, branch: str, environment: dict[str, 
         with suppress(UnreadableError):  # that run was killed at its start, or its files are on another node
             reference = read_from(store, start)
             header = reference.header
-            if header.get("branch") != branch or header.get("branched_at") != place.part:
+            began_at = (header.get("branched_at"), header.get("branched_after", 0))
+            if header.get("branch") != branch or began_at != (place.part, place.records):
                 continue
             if not changes(header.get("environment", {}), environment) and (found := _if_it_has_a_step(reference)):
                 return found

@@ -4,9 +4,10 @@ import os
 import re
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -17,6 +18,16 @@ DEFAULT_FOLDER = "lightning_det"
 # Its name in a folder that Hugging Face's Trainer may push to the Hub.
 PRIVATE_FOLDER = "_lightning_det"
 DIVERGED_FILE = "diverged"
+PRUNED_FILE = "pruned"
+# A ledger's files grow, so a cached copy would be stale. The store behind fsspec's caches is used directly.
+_CACHES = re.compile(r"(?:^|(?<=::))(?:simplecache|filecache|blockcache|cached)(?:://)?::")
+
+
+class Bookmark(NamedTuple):
+    """A place between two records of one rank: the part, and the number of its records that come before."""
+
+    part: str
+    records: int
 
 
 @dataclass(frozen=True)
@@ -48,30 +59,40 @@ def part_name(first_batch: int, serial: int) -> str:
     return f"{first_batch:012d}-{serial}.ledger"
 
 
+def piece_of(path: str, offset: int) -> str:
+    """The file in which another goes on from that byte, if it took no more."""
+    return f"{path}.{offset}" if offset else path
+
+
 def without_password(url: str) -> str:
     return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
 
 
 class Store:
-    def __init__(self, location: str | os.PathLike[str], *, is_default: bool = False) -> None:
+    """`location` is a path or an fsspec URL. With `fs`, which no URL may describe, that is not opened."""
+
+    def __init__(self, location: str | os.PathLike[str], *, is_default: bool = False, fs: Any = None) -> None:
         self._is_default = is_default
-        self._unreachable: Exception | None = None
+        self._location = _CACHES.sub("", os.fspath(location))
+        self._fs = fs
+        self._server: servers.Server | None = None
         try:
-            self._fs, root = fsspec.core.url_to_fs(os.fspath(location))
-        except Exception as error:  # some file systems connect at once, each with exceptions of its own
-            self._fs = None
-            root = os.fspath(location)
-            self._unreachable = error
+            root = self._location.partition("://")[2] if fs else self._connect()
+        except Exception:  # some file systems connect at once, each with exceptions of its own. `fs` tries again.
+            root = fsspec.core.strip_protocol(self._location)
         self.root: str = root.rstrip("/")
         self.is_local = isinstance(self._fs, LocalFileSystem)
+        self._given_root = self.root
+
+    def _connect(self) -> str:
+        self._fs, root = fsspec.core.url_to_fs(self._location)
         self._server = servers.Server(self._fs) if servers.is_server(self._fs) else None
-        # A server's paths lack its address.
-        self._address = os.fspath(location).rstrip("/").removesuffix(self.root) if self._server else ""
+        return root
 
     @property
     def fs(self) -> Any:
-        if self._unreachable:
-            raise self._unreachable
+        if self._fs is None:
+            self._connect()
         return self._server.fs if self._server else self._fs
 
     def holding(self, segment: Segment, checkpoint: Any) -> "Store":
@@ -90,21 +111,37 @@ class Store:
         return f"{self.root}/{segment.run}/{segment.name}/rank{rank}/{file}"
 
     def url(self, path: str) -> str:
-        if self._server:
-            return self._address + path
-        return path if self.is_local or self._unreachable else self.fs.unstrip_protocol(path)
+        """A file system's paths lack its host or account, which the location has before the end that both share."""
+        if self.is_local:
+            return path
+        location, *outer_links = self._location.split("::")
+        location = location.rstrip("/")
+        shared_end = os.path.commonprefix([location[::-1], self._given_root[::-1]])[::-1]  # noqa: RUF071
+        own_start = self._given_root.removesuffix(shared_end)
+        return "::".join([location.removesuffix(shared_end) + path.removeprefix(own_start), *outer_links])
 
     def shown(self, path: str) -> str:
         return without_password(self.url(path))
 
     def read(self, path: str, limit: int) -> bytes:
+        """The file with its further pieces."""
+        data = self._read_piece(path, limit)
+        with suppress(FileNotFoundError):
+            while 0 < len(data) < limit and (more := self._read_piece(piece_of(path, len(data)), limit - len(data))):
+                data += more
+        return data
+
+    def _read_piece(self, path: str, limit: int) -> bytes:
+        fs = self.fs
         if self._server:
             return self._server.read(path, limit)
-        with self.fs.open(path, "rb") as file:
-            return file.read(min(limit, file.size))
+        fs.invalidate_cache(path)  # the file may have grown since its folder was listed
+        with fs.open(path, "rb") as file:
+            return file.read(limit)
 
     def replace(self, path: str, data: bytes) -> None:
-        (self._server.replace if self._server else self.fs.pipe_file)(path, data)
+        fs = self.fs
+        (self._server.replace if self._server else fs.pipe_file)(path, data)
 
     def names_in(self, *folder: str) -> list[str]:
         path = "/".join((self.root, *folder))

@@ -1,71 +1,22 @@
-"""Appends one rank's records to its segment. A failure gives one warning, and never stops the training."""
+"""Appends one rank's records to its segment. A failure gives one warning, is tried again, and stops no training."""
 
-import os
+import errno
+import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from lightning_det.ledger.codec import Encoder
-from lightning_det.ledger.header import Header, RunSettings
-from lightning_det.ledger.record import Record
-from lightning_det.ledger.store import DIVERGED_FILE, Segment, Store, part_name
+from lightning_det.ledger.files import File, LocalFile, RemoteFile
+from lightning_det.ledger.header import Header, RunSettings, Verdict
+from lightning_det.ledger.record import STEP, Record
+from lightning_det.ledger.store import DIVERGED_FILE, Bookmark, Segment, Store, part_name, without_password
 
 _PART_BYTES = 2**20
-_UPLOAD_SECONDS = 30
-_LEVELS = 5  # the rank's folder, the segment, the run, the ledger, and the folder that holds that
-
-
-class _LocalFile:
-    """Unbuffered, so that a kill loses nothing and a forked worker has nothing to flush."""
-
-    def __init__(self, store: Store, path: str) -> None:
-        # Another rank may have made the folders a moment ago, so the first file syncs every folder above it.
-        self._folders = list(Path(path).parents)[: 1 if os.path.isdir(os.path.dirname(path)) else _LEVELS]
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
-
-    def append(self, data: bytes) -> None:
-        while data:
-            data = data[self._file.write(data) :]
-
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-        while self._folders:
-            with suppress(OSError):  # Windows and some network file systems cannot sync a folder
-                descriptor = os.open(self._folders.pop(), os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class _RemoteFile:
-    """Object stores cannot append, so the part is uploaded whole, again and again as it grows."""
-
-    def __init__(self, store: Store, path: str) -> None:
-        self._store = store
-        self._path = path
-        self._data = bytearray()
-        self._uploaded = 0
-        self._upload_time = time.monotonic()
-
-    def append(self, data: bytes) -> None:
-        self._data += data
-        if time.monotonic() - self._upload_time >= _UPLOAD_SECONDS:
-            self.sync()
-
-    def sync(self) -> None:
-        if self._uploaded < len(self._data):
-            self._store.replace(self._path, bytes(self._data))
-            self._uploaded = len(self._data)
-            self._upload_time = time.monotonic()
-
-    close = sync
+_SYNC_SECONDS = 30
+_MOST_WAITING_PARTS = 64  # beyond these, an outage loses the oldest
+# An attempt that hangs before it fails is followed by this many seconds of training for each whole second that it took.
+_PAUSE_PER_SECOND_LOST = 20
 
 
 class Writer:
@@ -77,6 +28,7 @@ class Writer:
         settings: RunSettings,
         warn: Callable[[str], None],
     ) -> None:
+        self.failure: str | None = None  # why the store lacks some records at present
         self._store = store
         self._segment = segment
         self._rank = rank
@@ -87,75 +39,134 @@ class Writer:
             "rank": rank,
             **settings,
         }
-        self._file: _LocalFile | _RemoteFile | None = None
+        self._parts: list[File] = []  # the present one, after the ended ones that the store has yet to get
+        self._diverged = self._new_file(DIVERGED_FILE)
         self._encoder = Encoder()
-        self._name = ""
+        self._verdict: Verdict | None = None
         self._serial = 0
-        self._recorded_bytes = 0
-        self._mark = ""
-        self.failed = False
+        self._end = Bookmark("", 0)
+        self._latest_bookmark = Bookmark("", 0)
+        self._next_sync = math.inf
+        self._paused_until = 0.0
+        self._given_advice: set[str] = set()
 
-    def start_part(self, first_batch: int) -> str | None:
-        """Makes and syncs the part for the next records. A checkpoint stores its name, so a resume needs no search."""
-        if not self._name or self._recorded_bytes:
-            self._guarded(self._start_part, first_batch)
-        return None if self.failed else self._name
-
-    def _start_part(self, first_batch: int) -> None:
-        ended = self._file
+    def start_part(self, first_batch: int) -> None:
         name = part_name(first_batch, self._serial)
-        kind = _LocalFile if self._store.is_local else _RemoteFile
-        self._file = kind(self._store, self._path(name))
-        self._encoder = Encoder()
-        self._name = name
         self._serial += 1
-        self._recorded_bytes = 0
-        self._file.append(self._encoder.start({**self._header, "part": name}))
-        self._file.sync()
-        if ended:  # only after the sync, so that a kill never leaves a pointer to a missing part
-            ended.append(self._encoder.end(name))
-            ended.sync()
-            ended.close()
+        if self._parts:
+            self._parts[-1].data += self._encoder.end(name)
+        self._encoder = Encoder()
+        self._end = Bookmark(name, 0)
+        if not self._parts:  # a checkpoint may point at the segment's start already
+            self._latest_bookmark = self._end
+        part = self._new_file(name)
+        part.data += self._encoder.start({**self._header, "part": name})
+        if self._verdict:  # so that it outlasts the earlier parts
+            part.data += self._encoder.verdict(self._verdict)
+        self._parts.append(part)
+        if len(self._parts) > _MOST_WAITING_PARTS:
+            self._parts.pop(0).close()
+        self.sync()
+
+    def bookmark(self) -> Bookmark:
+        """Syncs, and tells where the next record will lie. A checkpoint stores that, so a resume needs no search."""
+        self.sync()
+        self._latest_bookmark = self._end
+        return self._end
 
     def amend_environment(self, items: dict[str, Any], first_batch: int) -> None:
         """Changes the environment from `first_batch` on. Only a header holds the environment, so a new part begins."""
         environment = self._header["environment"]
         if not items.items() <= environment.items():
             self._header["environment"] = environment | items
-            if self._file:
-                self._guarded(self._start_part, first_batch)
+            if self._parts:
+                self.start_part(first_batch)
 
     def append(self, record: Record) -> None:
-        if self._recorded_bytes >= _PART_BYTES:
+        if not self._parts:
+            return
+        if len(self._parts[-1].data) >= _PART_BYTES and record.when.moment == STEP:
             self.start_part(record.when.batch)
-        if self._file:
-            data = self._encoder.record(record)
-            self._recorded_bytes += len(data)
-            self._guarded(self._file.append, data)
+        self._end = Bookmark(self._end.part, self._end.records + 1)
+        self._add(self._encoder.record(record))
+
+    def note_verdict(self, verdict: Verdict) -> None:
+        if verdict != self._verdict:
+            self._verdict = verdict
+            if self._parts:
+                self._add(self._encoder.verdict(verdict))
 
     def mark_diverged(self, void_from: int | None) -> None:
         """The records from the batch `void_from` on are no evidence for the checkpoints saved so far."""
-        if void_from is not None:
-            self._mark += f"{max(void_from, 0)} {self._name}\n"
-        self._guarded(self._store.replace, self._path(DIVERGED_FILE), self._mark.encode())
+        part, records = self._latest_bookmark
+        line = "" if void_from is None else f"{max(void_from, 0)} {part} {records}"
+        self._diverged.data += f"{line}\n".encode()
+        self.sync()
+
+    def sync(self) -> None:
+        if time.monotonic() >= self._paused_until:
+            self._attempt(self._sync)
 
     def close(self) -> None:
-        if self._file:
-            self._guarded(self._file.close)
-        self._file = None
+        self._attempt(self._sync)
+        for file in (self._diverged, *self._parts):
+            file.close()
+        self._parts = []
+        self._paused_until = math.inf
 
-    def _path(self, file: str) -> str:
-        return self._store.path(self._segment, self._rank, file)
+    def _new_file(self, name: str) -> File:
+        path = self._store.path(self._segment, self._rank, name)
+        return LocalFile(path) if self._store.is_local else RemoteFile(self._store, path)
 
-    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> None:
-        if self.failed:
-            return
+    def _add(self, frame: bytes) -> None:
+        part = self._parts[-1]
+        part.data += frame
+        if time.monotonic() >= self._next_sync:
+            self.sync()
+            # A local file needs one sync after a checkpoint, for a node that dies. More would cost a bucket more files.
+            if self._store.is_local and not self.failure:
+                self._next_sync = math.inf
+        elif not self.failure:
+            self._attempt(part.write)
+
+    def _sync(self) -> None:
+        """In an order that a kill cannot spoil: no record comes before its mark, and no pointer before its part."""
+        self._diverged.sync()
+        for part in reversed(self._parts):
+            part.sync()
+        while len(self._parts) > 1:
+            self._parts.pop(0).close()
+        self.failure = None
+        self._next_sync = time.monotonic() + _SYNC_SECONDS
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        began = time.monotonic()
         try:
-            action(*arguments)
+            action()
         except Exception as error:  # each remote store has exceptions of its own
-            self.failed = True
-            self._file = None
-            self._warn(
-                f"cannot write the ledger in {self._store.shown(self._path(''))} ({error}). Training goes on and "
-                "still resumes exactly, but from here on without proof. Free some space, or pass another ledger_dir."
-            )
+            now = time.monotonic()
+            self._paused_until = now + _PAUSE_PER_SECOND_LOST * math.floor(now - began)
+            self._next_sync = now + _SYNC_SECONDS
+            self._report(error)
+
+    def _report(self, error: Exception) -> None:
+        folder = self._store.url(self._store.path(self._segment, self._rank, ""))
+        advice = _advice_on(error, is_local=self._store.is_local)
+        self.failure = without_password(
+            f"cannot write the ledger in {folder} ({str(error) or repr(error)}). Training goes on and still resumes "
+            f"exactly. The write is tried again later; until one succeeds, a resume has no proof. {advice}"
+        )
+        if advice not in self._given_advice:
+            self._given_advice.add(advice)
+            self._warn(self.failure)
+
+
+def _advice_on(error: Exception, *, is_local: bool) -> str:
+    number = getattr(error, "errno", None)
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "Free some space, or pass another ledger_dir."
+    if isinstance(error, PermissionError) or number == errno.EROFS:
+        return "Give this job the right to write there, or pass another ledger_dir."
+    if is_local:
+        return "Check that folder and its file system, or pass another ledger_dir."
+    return "If it lasts, check the URL, the credentials and the connection."

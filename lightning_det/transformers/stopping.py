@@ -1,10 +1,11 @@
-"""SIGTERM: the step ends and is saved, and then the program goes on as it would have without this package."""
+"""SIGTERM, or submitit's signal: the step ends and is saved, and the program goes on as without this package."""
 
 import signal
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
 from lightning_det.core.run import Run
+from lightning_det.core.submitit import Requeue
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -18,6 +19,7 @@ class Stopping:
     def __init__(self, trainer: "Trainer", run: Run, *, has_autoresume: bool) -> None:
         self._trainer = trainer
         self._run = run
+        self._submitit = Requeue(run.stops, run.ranks)
         self._steps_left: int | None = None  # from the stop's checkpoint on
         args = trainer.args
         self._returns = args.enable_jit_checkpoint  # from `train`, where SIGTERM would otherwise end the process
@@ -30,6 +32,7 @@ class Stopping:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self._is_wanted:
             run.stops.catch(signal.SIGTERM)
+            self._submitit.defer()
 
     @property
     def has_begun(self) -> bool:
@@ -54,13 +57,16 @@ class Stopping:
         if can_go_on and self._steps_left and not self._run.stops.came_again:
             return
         self._run.ledger.agree(final=True)
+        if any(self._run.ranks.exchange(self._submitit.is_due)):
+            raise self._submitit.hand_over()
         if not self._returns:
             raise Terminated
         self._trainer.control.should_training_stop = True
 
     def pass_on_late_signal(self) -> None:
         """Called once the run is closed. The signal may have come after the last step."""
-        if self._run.stops.received and not self._returns:
+        self._submitit.pass_on_late_signal()
+        if signal.SIGTERM in self._run.stops.received and not self._returns:
             terminate()
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
 
@@ -101,6 +102,73 @@ def test_they_do_not_outlast_their_rank(tmp_path):
     rank.kill()
     wait_until(partial(has_ended, worker))
     assert has_ended(worker)
+
+
+def is_sigterm_blocked():
+    sys.exit(signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []))
+
+
+class SignalsItsGroup(pl.LightningModule):
+    def training_step(self, batch):
+        if batch.item() == 2:
+            os.killpg(0, signal.SIGTERM)
+            time.sleep(0.5)  # a slow step, in which PyTorch would notice a dead worker
+            self.workers_alive = [worker.is_alive() for worker in multiprocessing.active_children()]
+
+    def configure_optimizers(self):
+        return None
+
+
+def stop_of_the_group(root, method, callbacks):
+    os.setsid()
+    multiprocessing.set_forkserver_preload(["tests.support.preloaded"])
+    loader = DataLoader(range(9), num_workers=1, multiprocessing_context=method)
+    trainer = pl.Trainer(
+        accelerator="cpu", max_epochs=1, default_root_dir=root, callbacks=[kind() for kind in callbacks], logger=False
+    )
+    model = SignalsItsGroup()
+    with pytest.raises((SystemExit, RuntimeError)):
+        trainer.fit(model, loader)
+    other = multiprocessing.get_context(method).Process(target=is_sigterm_blocked)
+    other.start()
+    other.join()
+    return getattr(model, "workers_alive", None), other.exitcode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_they_outlast_a_signal_to_the_group_under_any_start_method(tmp_path, method):
+    assert on_ranks(stop_of_the_group, tmp_path, method, [Deterministic], ranks=1) == [([True], 0)]
+    assert on_ranks(stop_of_the_group, tmp_path, method, [], ranks=1) != [([True], 0)]
+
+
+def gets_stuck(started):
+    started.write_text(str(os.getpid()))
+    time.sleep(FOR_EVER)
+
+
+def begin_protected(_):
+    outlast_stop_signals()
+
+
+def waits_for_a_fork_servers_worker(started):
+    dataset = Calls(partial(gets_stuck, started))
+    loader = DataLoader(
+        dataset, None, num_workers=1, worker_init_fn=begin_protected, multiprocessing_context="forkserver"
+    )
+    vars(loader).update(worker_context(loader))
+    next(iter(loader))
+
+
+@pytest.mark.slow
+def test_a_fork_server_and_its_worker_do_not_outlast_their_rank(tmp_path):
+    [rank] = Job(1, waits_for_a_fork_servers_worker, started := tmp_path / "started").processes
+    wait_until(lambda: started.exists() and started.read_text())
+    worker = psutil.Process(int(started.read_text()))
+    server = worker.parent()
+    assert server.ppid() == rank.pid
+    rank.kill()
+    wait_until(lambda: has_ended(worker) and has_ended(server), seconds=30)
 
 
 EXITS_WITH_A_STUCK_WORKER = """

@@ -22,7 +22,7 @@ from tests.core.test_good_runs import Caches
 from tests.state.test_gradients import Adversarial
 from tests.support.data import shuffled
 from tests.support.model import Model
-from tests.support.runs import AT_EPOCH_END, Recipe, train
+from tests.support.runs import AT_EPOCH_END, Recipe, prepare, train
 
 RECIPE = Recipe(val=shuffled, trainer={"max_steps": 6})
 MARKUP = "[bold red]x[/] :smile: \x1b[2J"
@@ -195,7 +195,7 @@ def test_a_resumed_run_is_compared_together_with_its_past(command, tmp_path, a):
     ],
     ids=["missing", "empty", "cut", "overwritten", "a pickle"],
 )
-def test_a_damaged_ledger_is_never_the_same(command, tmp_path, a, damage):
+def test_a_damaged_ledger_is_never_the_same(command, tmp_path, small_parts, a, damage):
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert command("diff", tmp_path / "a", tmp_path / "b")[0] == 0
     damage(part := parts_in(tmp_path / "b")[2])
@@ -330,7 +330,7 @@ def test_an_object_among_the_weights_needs_trust(command, tmp_path, a):
     ],
     ids=["overwritten", "cut", "a list", "a string"],
 )
-def test_a_damaged_header_is_named_wherever_it_lies(command, tmp_path, a, damage):
+def test_a_damaged_header_is_named_wherever_it_lies(command, tmp_path, small_parts, a, damage):
     train(tmp_path / "a", RECIPE, "resumed", a.checkpoints[1], max_steps=3)
     parts = parts_in(tmp_path / "a")
     for part in (parts[0], parts[4], parts[-1]):  # the second lies beyond the resume's start
@@ -349,3 +349,26 @@ def test_a_folder_with_two_runs_is_shown_but_not_compared(command, tmp_path, a):
     assert len(command("show", tmp_path / "a")[1]["runs"]) == 2
     status, _, text = command("diff", tmp_path / "a", a.checkpoints[0])
     assert status == 2 and "holds 2 runs" in text
+
+
+@pytest.mark.filterwarnings("ignore:lightning_det")
+def test_show_has_each_resumes_status(command, tmp_path, a):
+    train(tmp_path / "a", RECIPE, "verified", a.checkpoints[1])
+    train(tmp_path / "a", replace(RECIPE, model=Nudged, options={"on_divergence": "warn"}), "other", a.checkpoints[1])
+    train(tmp_path / "a", RECIPE, "longer", a.checkpoints[-1], max_steps=8)
+    _, outcome, text = command("show", tmp_path / "a")
+    assert [branch["resume"] for branch in outcome["runs"][0]["branches"]] == [
+        None,
+        {"status": "verified", "verified_steps": 4, "is_final": True},
+        {"status": "diverged", "verified_steps": 1, "is_final": True},
+        {"status": "restored", "verified_steps": 0, "is_final": True},
+    ]
+    assert "verified, 4 steps" in text
+
+
+def test_show_has_the_status_of_a_resume_that_is_still_comparing(command, tmp_path, a):
+    shown = []
+    resumed = prepare(tmp_path / "a", RECIPE, "resumed", a.checkpoints[1])
+    resumed.model.on_validation_start = lambda: shown.append(command("show", tmp_path / "a")[2])
+    resumed.fit()
+    assert "verified, 2 steps so far" in shown[0]

@@ -12,7 +12,7 @@ from lightning_det import Deterministic
 from tests.support.namespace import pl
 
 PACKAGE = str(Path(lightning_det.__file__).parent)
-MOST_FILES = {"resume": 134, "step": 51}
+MOST_FILES = {"resume": 137, "step": 53}
 
 
 class Reach:

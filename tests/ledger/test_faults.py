@@ -11,16 +11,19 @@ from functools import partial
 import pytest
 
 from lightning_det import DivergenceError
+from lightning_det.cli import main
+from lightning_det.ledger.codec import Encoder, decode
+from tests.support.data import shuffled
 from tests.support.faults import Faulty, edit_checkpoint
 from tests.support.namespace import pl
 from tests.support.processes import Job, on_ranks
-from tests.support.runs import AT_EPOCH_END, Recipe, assert_same_ending, train
+from tests.support.runs import AT_EPOCH_END, Recipe, assert_resumes, assert_same_ending, train
 
 BY_EPOCH = Recipe(save=AT_EPOCH_END)
 
 
 @pytest.fixture
-def whole(tmp_path):
+def whole(tmp_path, small_parts):
     return train(tmp_path, BY_EPOCH)
 
 
@@ -50,7 +53,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("part", [1, 2], ids=["first part", "later part"])
+@pytest.mark.parametrize("part", [4, 9], ids=["first part", "later part"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_file_is_reported_and_the_resume_is_still_exact(tmp_path, whole, fault, part):
     spoil, cause = FAULTS[fault]
@@ -70,18 +73,25 @@ def test_a_missing_folder_is_reported(tmp_path, whole):
 
 
 def test_a_torn_last_record_is_ignored(tmp_path, whole):
-    os.truncate(parts(tmp_path)[2], parts(tmp_path)[2].stat().st_size - 100)
+    last = parts(tmp_path)[-1]
+    os.truncate(last, len(Encoder().start(decode(last.read_bytes()).header)) + 50)
     report = train(tmp_path, BY_EPOCH, "resumed", whole.checkpoints[0]).report
     assert (report.status, report.verified_steps) == ("verified", 7)
 
 
-def test_files_from_before_the_oldest_kept_checkpoint_can_go(tmp_path, whole):
-    resumed = train(tmp_path, BY_EPOCH, "resumed", whole.checkpoints[0])
-    for path in parts(tmp_path):
-        if int(path.name.partition("-")[0]) < 8:
-            path.unlink()
-    for name, source in {"one": whole.checkpoints[1], "two": resumed.checkpoints[0]}.items():
-        assert train(tmp_path, BY_EPOCH, name, source).report.verified_steps == 4
+def test_a_copy_from_before_the_checkpoint_is_named(tmp_path):
+    source = train(tmp_path, BY_EPOCH).checkpoints[1]
+    [part] = parts(tmp_path)
+    os.truncate(part, part.stat().st_size // 3)
+    with pytest.warns(UserWarning, match="ends before the checkpoint was saved"):
+        assert train(tmp_path, BY_EPOCH, "resumed", source).report.status == "unverifiable"
+
+
+def test_the_files_grow_in_number_with_the_bytes_and_not_with_the_checkpoints(tmp_path, monkeypatch):
+    assert (len(train(tmp_path, Recipe()).checkpoints), len(parts(tmp_path))) == (12, 1)
+    monkeypatch.setattr("lightning_det.ledger.writer._PART_BYTES", parts(tmp_path)[0].stat().st_size // 2)
+    assert_resumes(tmp_path / "long", Recipe(val=shuffled), every=2)
+    assert len(list(min((tmp_path / "long").glob("lightning_det/*/*")).rglob("*.ledger"))) in (3, 4)
 
 
 def test_an_unwritable_ledger_warns_once_and_training_goes_on(tmp_path, whole):
@@ -90,24 +100,33 @@ def test_an_unwritable_ledger_warns_once_and_training_goes_on(tmp_path, whole):
     with pytest.warns(UserWarning, match=f"cannot write the ledger in {tmp_path}/file") as warned:
         blind = train(tmp_path, recipe, "blind")
     assert sum("lightning_det:" in str(warning.message) for warning in warned) == 1
-    with pytest.warns(UserWarning, match="could not write its ledger"):
+    with pytest.warns(UserWarning, match="is missing"):
         resumed = train(tmp_path, BY_EPOCH, "resumed", blind.checkpoints[0])
     assert (resumed.report.status, resumed.weights, blind.weights) == ("unverifiable", whole.weights, whole.weights)
 
 
-def train_until_files_are_full(root):
+class FillsTheDisk(pl.Callback):
+    """No file can grow in the steps from 2 to 6."""
+
+    def on_train_batch_start(self, trainer, *_):
+        limit = 0 if trainer.global_step in range(2, 7) else resource.RLIM_INFINITY
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+
+
+def train_on_a_full_disk(root):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        weights = train(root, Recipe(save=None)).weights
-    return weights, [str(warning.message) for warning in warned if "lightning_det:" in str(warning.message)]
+        run = train(root, Recipe(save={"every_n_train_steps": 8}, callbacks=lambda: [FillsTheDisk()]))
+    return run.weights, [str(warning.message) for warning in warned if "lightning_det:" in str(warning.message)]
 
 
-def test_a_disk_that_fills_up_warns_once_and_training_goes_on(tmp_path, whole):
-    [(weights, [warning])] = on_ranks(train_until_files_are_full, tmp_path / "full", ranks=1)
+def test_a_disk_that_is_full_for_a_while_warns_once_and_loses_no_record(tmp_path, whole):
+    [(weights, [warning])] = on_ranks(train_on_a_full_disk, full := tmp_path / "full", ranks=1)
     assert weights == whole.weights
-    assert "File too large" in warning
+    assert "File too large" in warning and "Free some space" in warning
+    assert main(["diff", str(full), str(tmp_path)]) == 0
+    assert train(full, BY_EPOCH, "resumed", full / "whole" / "0000.ckpt").report.verified_steps == 4
 
 
 def test_a_checkpoint_without_the_package_resumes_with_one_warning(tmp_path):

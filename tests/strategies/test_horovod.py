@@ -12,7 +12,7 @@ import torch
 from tests.strategies import job, stopped_job, test_stopped_jobs
 from tests.strategies.test_launchers import assert_resumed, outcomes
 from tests.support.namespace import pl
-from tests.support.processes import REPOSITORY, finish, kill_tree, on_ranks, python, start
+from tests.support.processes import ON_LOOPBACK, REPOSITORY, finish, kill_tree, on_ranks, python, start
 from tests.support.scripts import assert_survives_a_kill
 from tests.support.signals import signal_trees, slurm_variables, wait_until
 from tests.test_examples import DIGITS
@@ -23,9 +23,8 @@ TRAINER = f"import lightning_det, {pl.__name__} as pl; pl.Trainer(strategy='det_
 
 def launched(*options):
     """Horovod listens on every interface, so it gets a network namespace that has only loopback."""
-    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--network-interface", "lo", *options]
-    return [*isolated, *launcher, "-np", 3, "-H", "127.0.0.1:3", sys.executable]
+    return [*ON_LOOPBACK, *launcher, "-np", 3, "-H", "127.0.0.1:3", sys.executable]
 
 
 def horovodrun(*command, options=(), **expectations):

@@ -13,6 +13,8 @@ import psutil
 import torch
 
 REPOSITORY = Path(__file__).parents[2]
+# Runs a command in a network namespace that has only loopback.
+ON_LOOPBACK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 _SECONDS_TO_A_HANG = 240

@@ -1,28 +1,43 @@
 """Kills a user's script from outside, and runs it again."""
 
+import math
 import re
 import time
+from contextlib import suppress
 
 from tests.support.processes import finish, kill_tree, start
 
-# More than a header and a first record with its names.
-_BYTES_OF_SOME_STEPS = 4000
+# More than one record of any script in the tests.
+_BYTES_OF_SOME_STEPS = 2000
 
 
-def _has_gone_past_a_checkpoint(folder, earlier_segments):
-    """A segment's first part begins at its start, and each later one at a checkpoint."""
-    parts = [part for part in folder.rglob("*.ledger") if part.parents[1] not in earlier_segments]
-    later = [part for part in parts if not part.stem.endswith("-0")]
-    has_checkpoint = any(folder.rglob("last.ckpt")) or any(folder.rglob("trainer_state.json"))
-    return has_checkpoint and any(part.stat().st_size > _BYTES_OF_SOME_STEPS for part in later)
+def _last_save(folder):
+    files = [*folder.rglob("last.ckpt"), *folder.rglob("trainer_state.json")]
+    return max((file.stat().st_mtime_ns for file in files), default=None)
+
+
+def _recorded_bytes(folder):
+    return sum(part.stat().st_size for part in folder.glob("**/rank0/*.ledger"))
+
+
+def _wait_for_steps_after_a_save(process, folder, earlier_save):
+    save = earlier_save
+    enough = math.inf
+    while process.poll() is None:
+        with suppress(FileNotFoundError):  # the script deletes its older checkpoints
+            if (latest := _last_save(folder)) not in (save, None):
+                save = latest
+                enough = _recorded_bytes(folder) + _BYTES_OF_SOME_STEPS
+            if _recorded_bytes(folder) > enough:
+                return
+        time.sleep(0.02)
 
 
 def _output_until_killed(command, folder, variables):
-    earlier_segments = {part.parents[1] for part in folder.rglob("*.ledger")}
+    earlier_save = _last_save(folder)
     with (log := folder.with_suffix(".log")).open("w") as file:
         process = start(*command, cwd=folder, stdout=file, **variables)
-        while process.poll() is None and not _has_gone_past_a_checkpoint(folder, earlier_segments):
-            time.sleep(0.02)
+        _wait_for_steps_after_a_save(process, folder, earlier_save)
         kill_tree(process.pid)
         process.wait()
     assert process.returncode < 0 and "Weights: " not in log.read_text(), log.read_text()

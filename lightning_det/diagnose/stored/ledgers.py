@@ -3,18 +3,21 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.ledger.codec import PART_NAME, DamagedError, decode_header
-from lightning_det.ledger.header import Header
+from lightning_det.ledger.header import Header, Verdict
 from lightning_det.ledger.reader import BYTES_FOR_HEADER, UnreadableError, divergence_mark, read_header, read_part
 from lightning_det.ledger.record import END, Record, When
-from lightning_det.ledger.store import DEFAULT_FOLDER, PRIVATE_FOLDER, Segment, Store, without_password
+from lightning_det.ledger.store import DEFAULT_FOLDER, PRIVATE_FOLDER, PRUNED_FILE, Segment, Store, without_password
 
 _RANK_FOLDER = re.compile(r"rank(\d+)")
+_CONTINUATION = re.compile(r"-from-\w+-(\d+)$")
 
 
 class Folder(Store):
@@ -25,7 +28,7 @@ class Folder(Store):
             super().__init__(location)
             _ = self.fs
         except Exception as error:  # each remote store has exceptions of its own
-            raise CannotTellError(f"cannot open {without_password(location)}: {error}") from error
+            raise CannotTellError(without_password(f"cannot open {location}: {error}")) from error
 
     def __str__(self) -> str:
         return self.shown(self.root)
@@ -33,7 +36,7 @@ class Folder(Store):
     @property
     def location(self) -> str:
         """The URL to open the folder by. It may hold a password, so `str` is for showing."""
-        return self.url(self.root)
+        return self.url(self.root or "/")
 
     @property
     def name(self) -> str:
@@ -41,10 +44,16 @@ class Folder(Store):
 
     @property
     def parent(self) -> "Folder":
-        return Folder(self.url(posixpath.dirname(self.root) or "/"))
+        """The topmost folder, or a bucket, is its own."""
+        return self._at(posixpath.dirname(self.root) or self.root)
 
     def child(self, name: str) -> "Folder":
-        return Folder(self.url(f"{self.root}/{name}"))
+        return self._at(f"{self.root}/{name}")
+
+    def _at(self, root: str) -> "Folder":
+        other = copy(self)
+        other.root = root.rstrip("/")
+        return other
 
     def path(self, segment: Segment, rank: int, file: str) -> str:
         return f"{self.root}/rank{rank}/{file}"
@@ -68,7 +77,7 @@ class Folder(Store):
         return {rank: names for rank, names in sorted(found.items()) if names}
 
 
-def _first_batch_in(part: str) -> int:
+def first_batch_in(part: str) -> int:
     return int(part.partition("-")[0])
 
 
@@ -84,7 +93,10 @@ class Branch:
 
     @property
     def first_batch(self) -> int:
-        return min(_first_batch_in(names[0]) for names in self.parts.values())
+        """A continuation's name has it, also once its first files are pruned."""
+        if continuation := _CONTINUATION.search(self.segment.name):
+            return int(continuation[1])
+        return min(first_batch_in(names[0]) for names in self.parts.values())
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -103,20 +115,28 @@ class Branch:
     def has_diverged(self) -> bool:
         return any(divergence_mark(self.folder, self.segment, rank) is not None for rank in self.parts)
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """That of a resume. The ranks agree on it, and each new part repeats it."""
+        rank = min(self.parts)
+        with suppress(UnreadableError):  # `records` reports it
+            return read_part(self.folder, self.segment, rank, self.parts[rank][-1]).verdict
+        return None
+
     def continues(self, other: "Branch") -> bool:
         return other is not self and self.segment.name.endswith(other.segment.suffix_of_continuations(self.first_batch))
 
     def records(self, rank: int) -> Iterator[Record]:
         names = self.parts.get(rank, [])
         where = self.folder.shown(self.folder.path(self.segment, rank, ""))
-        if not names or not names[0].endswith("-0.ledger"):
+        if not names or not (names[0].endswith("-0.ledger") or PRUNED_FILE in self.folder.listing(f"rank{rank}")):
             self.problems[f"the {'first ledger file' if names else 'ledger'} in {where} is missing"] = None
         unread = iter(names)
         name = next(unread, None)
         follows_gap = True
         while name:
             if follows_gap:  # a step that the ledger has lost is no difference between the runs
-                first_batch = _first_batch_in(name)
+                first_batch = first_batch_in(name)
             try:
                 part = read_part(self.folder, self.segment, rank, name)
             except UnreadableError as error:
@@ -206,8 +226,7 @@ def _header(folder: Folder, parts: dict[int, list[str]]) -> Header:
     for rank, names in parts.items():
         for name in names:
             try:
-                with folder.fs.open(f"{folder.root}/rank{rank}/{name}", "rb") as file:
-                    return decode_header(file.read(BYTES_FOR_HEADER)).header
+                return decode_header(folder.read(f"{folder.root}/rank{rank}/{name}", BYTES_FOR_HEADER)).header
             except (DamagedError, OSError):
                 continue
     return {}

@@ -89,6 +89,7 @@ def _run(tree: Tree) -> dict[str, Any]:
             "parent": (parent := tree.parent_of(branch)) and parent.segment.name,
             "from_batch": branch.first_batch,
             **min((_span(branch.records(rank)) for rank in branch.ranks), key=lambda span: span["steps"]),
+            "resume": branch.verdict,
             "diverged": branch.has_diverged,
             "chosen": branch is tree.chosen,
         }

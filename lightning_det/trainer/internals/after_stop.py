@@ -101,6 +101,6 @@ class StepsAfterStop:
         return self._position.batches - self._batches_at_stop >= self._steps or not self.are_possible
 
     def store(self) -> None:
-        """Called on all ranks. A remote ledger uploads a part when the next one begins."""
+        """Called on all ranks. A kill may follow, so the records are synced as for a checkpoint."""
         self._run.ledger.agree()
-        self._run.ledger.start_part(self._position.batches)
+        self._run.ledger.sync()

@@ -1,4 +1,4 @@
-"""Makes SIGTERM, Ctrl-C and SLURM's requeue signal take effect between steps, on all ranks at once."""
+"""Makes SIGTERM, Ctrl-C and SLURM's or submitit's requeue signal take effect between steps, on all ranks at once."""
 
 import signal
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_det.core.run import Run
+from lightning_det.core.submitit import Requeue
 from lightning_det.objects.shadowing import shadowed
 from lightning_det.trainer.internals.after_stop import StepsAfterStop
 from lightning_det.trainer.internals.autoresume import Autoresume
@@ -27,6 +28,7 @@ class _Answers(NamedTuple):
     sigterm: int
     ctrl_c: int
     requeue_signal: int
+    submitit: int
     steps_done: int
     has_batches: int
     has_loaders: int
@@ -59,6 +61,7 @@ class Preemption:
         self._stops = run.stops
         self._exception = in_namespace_of(trainer, "utilities.exceptions.SIGTERMException")
         self._connector: Any = trainer._signal_connector
+        self._submitit = Requeue(run.stops, run.ranks)
         self._requeue_signal = 0
         self._waits_for_validation = False
         # The stop that is under way.
@@ -88,6 +91,7 @@ class Preemption:
     def around_training(self) -> Iterator[None]:
         if not is_spawned(self._trainer):
             self._stops.catch(signal.SIGINT)
+            self._submitit.defer()
         try:
             yield
             self.before_train_end()
@@ -144,15 +148,16 @@ class Preemption:
     def before_train_end(self) -> None:
         self.end_steps()
         self._stops.release()
+        self._submitit.pass_on_late_signal()
         if self._has_ctrl_c:
             raise KeyboardInterrupt
 
     def _act(self, *, has_batches: bool = False, has_loaders: bool = False) -> _Answers:
         """Called on all ranks at the same boundary. The arguments tell how much of a validation may be left."""
-        own = self._trainer.received_sigterm, self._has_ctrl_c, self._requeue_signal
+        own = self._trainer.received_sigterm, self._has_ctrl_c, self._requeue_signal, self._submitit.is_due
         steps_done = self._is_in_steps_after_stop and (self._stops.came_again or self.steps.are_done)
         said = _Answers(*self._stops.poll.answers(*own, steps_done, has_batches, has_loaders))
-        ends = bool(said.sigterm or said.ctrl_c)
+        ends = bool(said.sigterm or said.ctrl_c or said.submitit)
         requeue = said.requeue_signal
         if self._is_in_steps_after_stop:
             if not (said.steps_done or (ends and not self._ending)):
@@ -164,7 +169,9 @@ class Preemption:
             return said
         if requeue:
             self._requeue(requeue, at_once=ends)
-        if ends:
+        if said.submitit:
+            self._end_by_submitit()
+        elif ends:
             self._end(KeyboardInterrupt() if said.ctrl_c else self._exception())
         return said
 
@@ -189,12 +196,18 @@ class Preemption:
             save_for_requeue(self._trainer)
         self._begin_steps()
 
+    def _end_by_submitit(self) -> None:
+        self._stops.begin()
+        if self._autoresume:
+            self._autoresume.save()
+        self._end(self._submitit.hand_over())
+
     def _end(self, ending: BaseException) -> None:
         self._stops.begin()
         self._ending = ending
         self._stops.has_stopped_all_ranks = True
         self._connector.received_sigterm |= isinstance(ending, self._exception)
-        if self._autoresume:
+        if self._autoresume and not self._submitit.is_handed_over:  # submitit reads the exit status that it has set
             self._autoresume.stop(ending)
         if self._on_any_rank(not self.steps.are_possible):
             raise ending
