@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.processes import finish, start
+from tests.support.processes import finish, kill_tree, start
 
 SCRIPT = Path(__file__).with_name("unchanged_script.py")
 RUN = (sys.executable, "-m", "lightning_det", "run")
@@ -33,6 +33,8 @@ def until_step(folder, *command, every="15m", steps=1):
         process = start(*RUN, "job", "--every", every, "--", *command, cwd=folder, stdout=file, SECONDS_A_STEP="0.03")
     deadline = time.monotonic() + _SECONDS_TO_A_HANG
     while len(steps_in(log.read_text())) < steps:
-        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+        if time.monotonic() > deadline:
+            kill_tree(process.pid)
+        assert process.poll() is None, log.read_text()
         time.sleep(0.01)
     return process, log

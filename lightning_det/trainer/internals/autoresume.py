@@ -79,7 +79,7 @@ class Autoresume:
         """Whether a ModelCheckpoint must look for another name. If not, it writes that file next."""
         assert self._claims
         path = os.path.abspath(path)
-        if exists and not self._run.ranks.broadcast(self._claims.is_from_later_step(path)):
+        if exists and not self._trainer.strategy.broadcast(self._claims.is_from_later_step(path)):
             return True
         self._claims.add(path)
         return False
