@@ -270,7 +270,6 @@ class ControlFlow:
             )
         self._leave_pass()
         self._read_variables(caller)
-        del caller
         training = self.started()
         training.take_variables()
         self.may_load = False
@@ -279,7 +278,10 @@ class ControlFlow:
         is_resumed = bool(self._loaded)
         self._restore_outside_pass()
         training.begin_steps(is_resumed=is_resumed)
+        training.body.lines.follow(caller)
+        del caller
         yield from self._take_steps(training, range(position.step, count), "steps()")
+        training.body.lines.follow(None)
         position.end_pass()
 
     def _take_steps(self, training: Training, batches: Iterable[Any], name: str) -> Iterator[Any]:
@@ -344,6 +346,7 @@ class ControlFlow:
                 training.body.leave()
             self._at_break = replace(position.counts), training.body.state(with_rngs=False)
             training.end_pass()
+        training.body.lines.follow(None)
         position.stopped_at = None if position.counts.is_in_epoch else replace(position.counts)
         position.end_pass()
 
@@ -382,7 +385,7 @@ class ControlFlow:
         training = self.started()
         entry = training.entry(training.body.settle())
         training.run.warn_of_unsaved(entry, None)
-        if self._position.phase in (Phase.STEP, Phase.EPOCH_END) and not self._position.counts.is_at_top:
+        if self._position.phase in (Phase.STEP, Phase.EPOCH_END):
             training.body.remember_save(in_validation=self._validations > 0)
         return entry
 

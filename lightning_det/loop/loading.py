@@ -67,6 +67,9 @@ class Loading:
         by_seed = self._ranks.rank if seeds.apart else 0
         return replace(seeds, data_rank=by_seed if self._data_rank is None else self._data_rank)
 
+    def loaders(self) -> list[Any]:
+        return [source.wrapped.loader for source in self._sources.values() if source.wrapped]
+
     def begin_epoch(self) -> None:
         self._of_epoch = []
 

@@ -1,7 +1,7 @@
 """State that a resume needs as it was a little before the save."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +40,9 @@ class TrainingRngs:
     def _all(self) -> list[Any]:
         of_data = [*self._run.data.slots.training_rngs().values(), *self._run.host.rngs_of_other_data().values()]
         return [*self._rngs.globals.values(), *self._rngs.held().values(), *of_data]
+
+    def preserved(self) -> AbstractContextManager[Any]:
+        return preserved(self._all())
 
     def begin_steps(self) -> None:
         self._of_steps = self._all()

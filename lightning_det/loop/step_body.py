@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from lightning_det.core.run import Run
 from lightning_det.hashing import fingerprint
 from lightning_det.ledger.finding import described
+from lightning_det.loop.body_lines import BodyLines
 from lightning_det.loop.position import LoopPosition
 from lightning_det.loop.rewinding import TrainingModes
 from lightning_det.state.extra_tensors import by_place
@@ -21,6 +22,7 @@ class StepBody:
         self._steps = run.steps
         self._position = position
         self._modes = modes
+        self.lines = BodyLines()
         self._hooks = [optimizer.register_step_post_hook(self._after_update) for optimizer in run.tensors.optimizers()]
         self._shows_training = False
         self._has_updated = False
@@ -30,6 +32,7 @@ class StepBody:
         self._gradients_at_start: list[Any] = []
         self._exception_at_start: BaseException | None = None
         self._at_save: dict[tuple[str, str], int] | None = None
+        self._at_save_at_top: dict[tuple[str, str], int] | None = None
 
     def begin_pass(self) -> None:
         """The script goes on, so a step that it left early is as whole as it will be."""
@@ -40,6 +43,7 @@ class StepBody:
     def begin(self, batch: Any) -> None:
         self._shows_training = False
         self._has_updated = False
+        self._at_save_at_top = None
         self._gradients_at_start = self._gradients()
         self._exception_at_start = sys.exc_info()[1]
         self._steps.begin()
@@ -55,11 +59,15 @@ class StepBody:
         for parameter in trained[:1] + trained[-1:]:
             self._hooks.append(parameter.register_post_accumulate_grad_hook(self._after_backward))
 
+    @torch.compiler.disable
     def _after_backward(self, parameter: torch.Tensor) -> None:
         self._shows_training = True
+        self.lines.note_training()
 
     def has_trained(self) -> bool:
-        """Whether the latest step has recorded, run a backward pass or updated."""
+        """Whether the latest step has recorded, run a backward pass or updated, or has passed over the code for it."""
+        if self.lines.has_skipped_training() and sys.exc_info()[1] is self._exception_at_start:
+            return True
         return self._shows_training or self._has_updated or not set(self._gradients()) <= set(self._gradients_at_start)
 
     def record(self, loss: Any, values: Mapping[str, Any]) -> None:
@@ -76,6 +84,7 @@ class StepBody:
         rates = [group.get("lr") for group in optimizer.param_groups]
         if self._position.batch_begun and not all(type(rate) is float and not rate for rate in rates):
             self._has_updated = True
+            self.lines.note_training()
             self._take_modes()
             self._steps.take_inputs()
             self._steps.take_gradients(optimizer)
@@ -86,8 +95,21 @@ class StepBody:
             self._modes.take_modes_of_step()
 
     def end(self) -> None:
+        if self._position.counts.is_at_top and not self.has_trained():
+            self.lines.note_step_without_training()
+            self._check_save_at_top()
         self._hold()
         self._steps.commit()
+
+    def _check_save_at_top(self) -> None:
+        """Until some step has trained, a save at the end of the body looks like one at its top."""
+        if self._at_save_at_top and self._at_save_at_top == self.state():
+            self._has_warned = True
+            self._run.messages.warn(
+                "the script saved at the end of a step that did not train. A resume from that checkpoint takes the "
+                "step again, and so may differ. Write loop.batches(range(n)) for loop.steps(n), where a save always "
+                "counts its step as done."
+            )
 
     def _hold(self) -> None:
         self._steps.take_output(None, is_new_loss=False, ran_backward=True)
@@ -117,7 +139,11 @@ class StepBody:
         return by_place(rngs | self._run.recorder.state().digests())
 
     def remember_save(self, *, in_validation: bool) -> None:
-        self._at_save = None if self._has_warned else self.state(with_rngs=not in_validation)
+        state = None if self._has_warned else self.state(with_rngs=not in_validation)
+        if self._position.counts.is_at_top:
+            self._at_save_at_top = state
+        else:
+            self._at_save = state
 
     def forget_save(self) -> bool:
         """Tells whether the script had saved."""
@@ -143,5 +169,6 @@ class StepBody:
             )
 
     def close(self) -> None:
+        self.lines.follow(None)
         for hook in self._hooks:
             hook.remove()

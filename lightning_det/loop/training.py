@@ -14,8 +14,10 @@ from lightning_det.core.options import Options
 from lightning_det.core.run import Run
 from lightning_det.ledger.report import Report
 from lightning_det.loop.host import LoopHost
+from lightning_det.loop.idle_loaders import IdleLoaders
 from lightning_det.loop.loader_numbers import LoaderNumbers
 from lightning_det.loop.loading import Loading
+from lightning_det.loop.repeated_top import RepeatedTop
 from lightning_det.loop.rewinding import TrainingModes, TrainingRngs
 from lightning_det.loop.settings import OptimizerSettings
 from lightning_det.loop.step_body import StepBody
@@ -41,6 +43,8 @@ class Training:
         self.body = StepBody(run, position, modes)
         self._rngs = TrainingRngs(run, position)
         self._settings = OptimizerSettings(host)
+        self._idle_loaders = IdleLoaders(variables, position, self.loading.loaders)
+        self._top = RepeatedTop(run, position, self.body.lines)
         run.components.add("optimizer_settings", self._settings, before="tracked")
         run.components.add("tracked_variables", variables.tracked, before="tracked")
         run.components.add("tracked", TrackedInLoop(host, options.track, variables.tracked, run.messages.warn))
@@ -48,6 +52,8 @@ class Training:
         run.components.add("generators", self._rngs)
         run.components.add("loader_numbers", numbers, before="data")
         run.components.add("data", self.loading)
+        run.components.add("line_of_save", self._top)
+        run.components.add("idle_loaders", self._idle_loaders)
         run.gradients.watch_optimizers()
         run.closing.callback(self.body.close)
         run.model_is_ready()
@@ -83,6 +89,7 @@ class Training:
     def begin_epoch(self) -> None:
         self._rngs.begin_epoch()
         self._settings.begin_epoch()
+        self._idle_loaders.mark()
         self._variables.forget_discarded()
         self.run.user_state.forget_marks()
         self._mark_before_next_pass()
@@ -101,6 +108,8 @@ class Training:
         for optimizer in run.tensors.optimizers() if self._position.step else ():
             optimizer._opt_called = True  # or a scheduler whose turn comes first would warn of the order
         run.restore(self.loading.confirm)
+        with self._rngs.preserved():
+            self._idle_loaders.make_iterators()
         run.steps.user_values.skip_first_metrics()
         self.loading.watch_script()
 
@@ -121,10 +130,13 @@ class Training:
         self._position.begin_step()
         self._observer.on_batch_start(batch)
         self._rngs.begin_step()
+        if self._position.counts.is_at_top:
+            self._idle_loaders.mark()
         self.body.begin(batch)
 
     def end_step(self) -> None:
         self.body.end()
+        self._top.forget()
         self._observer.on_batch_end()
 
     def end_pass(self) -> None:
@@ -150,5 +162,8 @@ class Training:
         run = self.run
         if self._position.batch_begun and self.body.has_trained():
             self._position.counts.is_at_top = False
+        if self._top.is_at_save():
+            with self._rngs.preserved(), torch.inference_mode(False):
+                self._top.restore_values()
         with run.rngs_preserved(), self._rngs.as_on_resume(), torch.inference_mode(False):
             return run.entry(replace(self._position.present(), flaw=flaw), whole_on_each_rank=True)

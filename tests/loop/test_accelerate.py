@@ -5,7 +5,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
 from tests.loop.frameworks import WithAccelerate, assert_survives_a_kill, world_size
-from tests.loop.script import Stream, assert_resumes
+from tests.loop.script import Rows, Stream, assert_resumes
 
 
 class Stateful(WithAccelerate):
@@ -69,3 +69,18 @@ def test_a_run_that_has_skipped_is_resumed_again(tmp_path, kind):
 @pytest.mark.parametrize("kind", [Stateful, Skips, SkipsInAStream])
 def test_survives_a_kill_on_three_ranks(tmp_path, kind):
     assert_survives_a_kill(kind, tmp_path, 3)
+
+
+class ValidatesOnAStatefulLoader(Stateful):
+    """`load_state` also loads the validation's loader, whose next pass would then make two iterators."""
+
+    def wrap(self):
+        super().wrap()
+        self.held_out = self.accelerator.prepare(DataLoader(Rows(4), 2))
+
+    def after_epoch(self, epoch):
+        list(self.held_out)
+
+
+def test_a_stateful_loader_of_the_validation_draws_as_in_the_whole_run(tmp_path):
+    assert_resumes(ValidatesOnAStatefulLoader, tmp_path, ("step 1", "epoch 0", "step 5"))

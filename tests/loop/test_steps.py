@@ -270,3 +270,50 @@ def test_a_loop_without_a_recorded_step_gets_a_warning(tmp_path):
 def test_steps_inside_an_epoch_are_refused(tmp_path):
     with pytest.raises(RuntimeError, match=r"loop.batches\(range"), Script(tmp_path).make_loop() as loop:
         [0 for _ in loop.epochs(1) for _ in loop.steps(2)]
+
+
+def with_patience(folder, resume=None):
+    """It evaluates at the top, counts that in three ways, and saves twice."""
+    script = Script(folder, track=["evaluations"])
+    script.scheduler = scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(script.optimizer, patience=3)
+    script.is_saving = True
+    scores = []
+    evaluations = 0
+    with script.make_loop() as script.loop:
+        resume and script.read(folder / resume)
+        for step in script.loop.steps(12):
+            if step % 2 == 0:
+                script.save(f"before {step}")
+                scores.append(torch.rand(()).item())
+                scheduler.step(1.0)
+                evaluations += 1
+                script.save(f"after {step}")
+            script.step(torch.randn(4, 3))
+    return (script.weights, scores, evaluations, scheduler.last_epoch), script.report.status
+
+
+@pytest.mark.parametrize("place", ["before 2", "after 2", "after 4", "after 8"])
+def test_the_code_above_a_save_at_the_top_counts_once(tmp_path, place):
+    whole, _ = with_patience(tmp_path)
+    assert with_patience(tmp_path, place) == (whole, "verified")
+
+
+class TrainsInSomeSteps(Script):
+    """As DQN, it collects in each step, and trains in every third after a warm-up."""
+
+    def train(self, loop):
+        collected = []
+        for step in loop.steps(12):
+            collected.append(torch.rand(()).item())
+            if step > 1 and step % 3 == 0:
+                self.step(torch.randn(4, 3) * sum(collected))
+            self.save(f"step {step}")
+
+
+def test_a_save_below_training_that_was_passed_over_counts_the_step_as_done(tmp_path):
+    assert_resumes(TrainsInSomeSteps, tmp_path, ("step 3", "step 4", "step 8"))
+
+
+def test_such_a_save_before_any_training_gets_a_warning(tmp_path):
+    with pytest.warns(match=r"did not train.*loop.batches\(range"):
+        type("Early", (TrainsInSomeSteps,), {"saves": ["step 1"]})(tmp_path).run()

@@ -1,0 +1,55 @@
+"""A resume from a save at the top of a step runs the code above that save again, and must not count it twice."""
+
+from typing import Any
+
+from lightning_det.core.components import part_of
+from lightning_det.core.run import Run
+from lightning_det.loop.body_lines import BodyLines
+from lightning_det.loop.position import LoopPosition
+from lightning_det.objects.paths import path_to
+from lightning_det.objects.restoring import take_back
+
+
+class RepeatedTop:
+    """As a component, it saves the line of a save at the top."""
+
+    def __init__(self, run: Run, position: LoopPosition, lines: BodyLines) -> None:
+        self._run = run
+        self._position = position
+        self._lines = lines
+        self._saved_line: int | None = None
+        self._saved_values: Any = None  # until the repeated step ends
+
+    def state_dict(self) -> int | None:
+        position = self._position
+        return self._lines.present if position.batch_begun and position.counts.is_at_top else None
+
+    def load_state_dict(self, state: int | None) -> None:
+        resume = self._run.resume
+        if state and resume and resume.is_own and not resume.new_branch:
+            self._saved_line = state
+            self._saved_values = part_of(resume.snapshot, ("tracked", "user_state"))
+
+    def is_at_save(self) -> bool:
+        """Whether the script has come to the save that it was resumed from."""
+        return bool(self._saved_values) and self.state_dict() == self._saved_line
+
+    def restore_values(self) -> None:
+        self._run.components.restore(part_of(self._saved_values, ["tracked"]))
+        self._run.user_state.restore_again(self._saved_values["user_state"])
+        self._take_back_to_loaded()
+        self.forget()
+
+    def _take_back_to_loaded(self) -> None:
+        """A restore leaves alone the numbers that the script has loaded by itself, such as a scheduler's."""
+        saved = {each["path"]: each["value"] for each in self._saved_values["user_state"]["now"] if "value" in each}
+        comparison = self._run.user_state.watch.compare()
+        loaded = []
+        for change in comparison.changes:
+            value = saved.get(path_to(change.place))
+            if isinstance(value, int | float) and change.node and change.node.summary == value:
+                loaded.append(change)
+        take_back(comparison, loaded)
+
+    def forget(self) -> None:
+        self._saved_values = None
