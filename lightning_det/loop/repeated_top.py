@@ -38,7 +38,7 @@ class RepeatedTop:
         self._run.components.restore(part_of(self._saved_values, ["tracked"]))
         self._run.user_state.restore_again(self._saved_values["user_state"])
         self._take_back_to_loaded()
-        self.forget()
+        self._saved_values = None
 
     def _take_back_to_loaded(self) -> None:
         """A restore leaves alone the numbers that the script has loaded by itself, such as a scheduler's."""
@@ -51,5 +51,14 @@ class RepeatedTop:
                 loaded.append(change)
         take_back(comparison, loaded)
 
-    def forget(self) -> None:
+    def announce_values(self) -> None:
+        """Called at a save. This step's record then shows a resume whether it has counted anything twice."""
+        if self.state_dict():
+            user_state = self._run.user_state
+            user_state.losses.announce(path_to(change.place) for change in user_state.watch.compare().changes)
+
+    def end_step(self) -> None:
+        """Called before the step is recorded. The script may not have come to its save again."""
+        if self._saved_values:
+            self._run.user_state.losses.doubt(self._saved_values["user_state"]["now"])
         self._saved_values = None

@@ -135,8 +135,8 @@ class Training:
         self.body.begin(batch)
 
     def end_step(self) -> None:
+        self._top.end_step()
         self.body.end()
-        self._top.forget()
         self._observer.on_batch_end()
 
     def end_pass(self) -> None:
@@ -165,5 +165,6 @@ class Training:
         if self._top.is_at_save():
             with self._rngs.preserved(), torch.inference_mode(False):
                 self._top.restore_values()
+        self._top.announce_values()
         with run.rngs_preserved(), self._rngs.as_on_resume(), torch.inference_mode(False):
             return run.entry(replace(self._position.present(), flaw=flaw), whole_on_each_rank=True)

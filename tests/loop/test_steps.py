@@ -298,6 +298,29 @@ def test_the_code_above_a_save_at_the_top_counts_once(tmp_path, place):
     assert with_patience(tmp_path, place) == (whole, "verified")
 
 
+def saving_once(folder, resume=None, *, counts=True):
+    """As with a save for the best score, its resume does not come to the save again."""
+    script = Script(folder)
+    script.is_saving = True
+    scores = []
+    with script.make_loop() as script.loop:
+        resume and script.read(folder / resume)
+        for step in script.loop.steps(8):
+            if counts:
+                scores.append(0.5)
+            if step == 4 and not resume:
+                script.save("best")
+            script.step(torch.randn(4, 3))
+            scores.append(1.5)
+    return script.report.status, script.report.lost
+
+
+@pytest.mark.parametrize(("counts", "verdict"), [(True, ("partial", ["scores"])), (False, ("verified", []))])
+def test_what_counts_twice_above_a_save_that_is_passed_over_is_named(tmp_path, counts, verdict):
+    saving_once(tmp_path, counts=counts)
+    assert saving_once(tmp_path, "best", counts=counts) == verdict
+
+
 class TrainsInSomeSteps(Script):
     """As DQN, it collects in each step, and trains in every third after a warm-up."""
 

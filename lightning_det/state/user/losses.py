@@ -34,6 +34,7 @@ class Losses:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._pending: dict[str, Saved] = {}  # neither restored nor judged yet, by their names in the ledger
+        self._doubted: dict[str, Saved] = {}  # restored, but perhaps changed once too often since
         self._names: dict[str, str] = {}
         self._set_up_flags: dict[str, list[Path]] = {}  # each flag with the values in its holder
         self._after_step: dict[str, int | None] | None = None  # the digests after this process's first step
@@ -59,7 +60,7 @@ class Losses:
 
     @property
     def is_undecided(self) -> bool:
-        return bool(self._pending)
+        return bool(self._pending or self._doubted)
 
     def expect(self, values: Iterable[Saved], set_up_flags: Mapping[Path, list[Saved]], inherited: list[str]) -> None:
         """`values` must come back by themselves. `inherited` names what earlier resumes of this run have lost."""
@@ -68,6 +69,10 @@ class Losses:
         self._names = {key: _name_in(locator, saved) for key, saved in self._pending.items()}
         self._set_up_flags = {_key_of(flag): [each["path"] for each in others] for flag, others in set_up_flags.items()}
         self._inherited = inherited
+
+    def doubt(self, values: Iterable[Saved]) -> None:
+        """Called in the first step. Each of these restored values is lost if the writer recorded another after it."""
+        self._doubted = {_key_of(each["path"]): each for each in values if "value" in each and tag_of(each) != "clock"}
 
     def drop_those_back(self) -> None:
         """Called before the first step. The user's own loading hooks have run, and the data is at its position."""
@@ -98,6 +103,7 @@ class Losses:
         paths = self._due | self._announced
         self._due = set()
         if self._after_step is None:
+            paths.update(saved["path"] for saved in self._doubted.values())
             for key, saved in self._pending.items():
                 paths.update([saved["path"], *self._set_up_flags.get(key, ())])
         digests = self._digests(paths)
@@ -112,6 +118,10 @@ class Losses:
             has_left_others = all(matches.get(_key_of(path)) for path in self._set_up_flags.get(key, ()))
             if not (matches.get(key, is_as_saved) and has_left_others) or saved["digest"] == UNKNOWN:
                 self._lost[saved["name"]] = self._names[key]
+        for key, saved in self._doubted.items():
+            if not matches.get(key, True):
+                self._lost[saved["name"]] = saved["name"]
+        self._doubted = {}
         self._missed_in_first_step = [self._names[key] for key in self._pending]
         self._pending = {}
 
