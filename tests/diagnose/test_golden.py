@@ -57,6 +57,13 @@ def test_a_trainers_script_gets_each_verdict(project, capsys):
 
 
 @slow
+def test_a_script_without_steps_is_not_recorded(project, capsys):
+    write(trainer="max_epochs=0", rate="1")
+    checked = golden(capsys, "--update")
+    assert verdict(checked) == (125, "unknown") and "ran no training step" in checked.errors
+
+
+@slow
 def test_a_difference_on_the_second_rank_alone_is_found(project, capsys):
     ranks = "devices=2, strategy='ddp'"
     write(trainer=ranks)

@@ -160,12 +160,12 @@ def test_compiled_code_stays_whole_and_shows_its_precision():
         step = torch.compile(torch.autocast("cpu")(lambda x: model(x)), fullgraph=True, backend="eager")
         optimizer = torch.optim.SGD(model.parameters())
         with DeterministicLoop(model, optimizer) as loop:
-            for _ in loop.steps(2):
+            for _ in loop.steps(12):  # more than the compiler's limit of new compilations
                 step(torch.ones(4)).sum().backward()
                 optimizer.step()
 
-    trial = trial_of(program, 2)
-    assert (len(trial.steps), trial.epsilon, trial.steps[0].places["forward"]) == (2, 2**-7, {})
+    trial = trial_of(program, 12)
+    assert (len(trial.steps), trial.epsilon, trial.steps[0].places["forward"]) == (12, 2**-7, {})
 
 
 def test_another_environment_is_named():

@@ -41,21 +41,26 @@ class Outputs:
         self._note_precision: Callable[[bool], None] = torch.compiler.assume_constant_result(
             lambda is_convolution: self._take_precision(is_convolution)  # the compiler calls this as it traces
         )
-
-    def watch(self, modules: dict[str, nn.Module]) -> None:
-        self.stop()
-        self._names = {id(module): prefix.rstrip(".") for prefix, module in modules.items()}
+        # The hooks stay for the whole run, since each new one would make compiled code compile again.
         self._hooks.enter_context(register_module_forward_pre_hook(self._before))
         self._hooks.enter_context(register_module_forward_hook(self._after))
 
+    def watch(self, modules: dict[str, nn.Module]) -> None:
+        self._names = {id(module): prefix.rstrip(".") for prefix, module in modules.items()}
+
     def stop(self) -> None:
-        self._hooks.close()
+        self._names = {}
         self._frames.clear()
+
+    def close(self) -> None:
+        self._hooks.close()
 
     def begin_batch(self) -> None:
         self._calls.clear()
 
     def _take_precision(self, is_convolution: bool) -> None:
+        if not self._names:
+            return
         if torch.is_autocast_enabled(self._device.type):
             self.epsilon = max(self.epsilon, torch.finfo(torch.get_autocast_dtype(self._device.type)).eps)
         backend: Any = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]

@@ -128,7 +128,7 @@ class Sketcher(Reporter):
     @as_own_work
     def on_run_end(self) -> None:
         """Only a run that had nothing to train comes this far."""
-        self._notes["steps"] = []
+        self._notes |= {"steps": [], "sources": [], "environment": {}, "epsilon": 0.0}
         self._report()
 
     def _end_step(self) -> None:
@@ -181,7 +181,7 @@ class Sketcher(Reporter):
         return {name: now for name, now in self._buffers.items() if now.digest != before.get(name, now).digest}
 
     def _finish(self) -> None:
-        self._outputs.stop()
+        self._outputs.close()
         self._notes |= {
             "steps": [step.as_note() for step in self._steps],
             "sources": self._sources,
