@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import threading
 
@@ -10,6 +11,7 @@ from lightning_det import deterministic_mode
 pytest_plugins = ["tests.thinning", "tests.support.programs", "tests.support.speed"]
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask PyPI on import
 if not hasattr(torch.jit, "script"):  # torch_geometric needs it on import, and its tests are then skipped
     sys.modules["torch_geometric"] = None

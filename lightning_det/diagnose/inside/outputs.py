@@ -23,6 +23,8 @@ from lightning_det.objects.owners import owner_of
 _CALLS_APART = 4
 _TF32_EPSILON = 2**-10
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
 
 class Outputs:
     """Uses global hooks, since a script may copy or pickle its modules. Compiled code is left as it is, and unseen."""
@@ -72,7 +74,7 @@ class Outputs:
         return not torch.compiler.is_compiling() and id(module) in self._names and not self._tracker.is_bw
 
     def _before(self, module: nn.Module, inputs: Any) -> None:
-        self._note_precision(isinstance(module, nn.modules.conv._ConvNd))
+        self._note_precision(isinstance(module, _CONVOLUTIONS))
         if self._is_watched(module) and sys.getprofile() is None:
             self._keep_next_frame(module)
 

@@ -29,7 +29,7 @@ class KeyedCombinedLoader(Mixin):
     _det: "Loading"
     _det_group: LoaderGroup | str | None = None
 
-    def _as_lightning_has_it(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _det_as_lightning_has_it(self, state: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in state.items() if not name.startswith("_det")} | {"_iterator": None}
 
     def __iter__(self) -> Any:

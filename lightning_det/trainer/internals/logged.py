@@ -162,7 +162,7 @@ class _RestoredResults(Mixin):
         return (
             original_class(self),
             (self.training,),
-            self._as_lightning_has_it(self.__dict__),
+            self._det_as_lightning_has_it(self.__dict__),
             None,
             iter(self.items()),
         )

@@ -17,7 +17,7 @@ class Mixin(Original):
 
     _det: Any  # the part of this package that the overrides work with
 
-    def _as_lightning_has_it(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _det_as_lightning_has_it(self, state: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in state.items() if name != "_det"}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -26,7 +26,7 @@ class Mixin(Original):
         if original.__reduce__ is not object.__reduce__:
             return original, *original.__reduce__(self)[1:]
         state: Any = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        plain = self._as_lightning_has_it(state)
+        plain = self._det_as_lightning_has_it(state)
         return copyreg._reconstructor, (original, object, None), plain  # type: ignore[attr-defined]
 
 

@@ -25,7 +25,8 @@ def patched(tmp_path):
             if not issubclass(original, Mixin) and original is not object:
                 pairs.add((mixin, original))
 
-    fit(tmp_path, Journal(on_train_end=look), callbacks=[Deterministic()])
+    saver = pl.callbacks.ModelCheckpoint(tmp_path)
+    fit(tmp_path, Journal(on_train_end=look), callbacks=[Deterministic(autoresume=tmp_path / "job"), saver])
     return {(mixin, original) for mixin, original in pairs if original.__module__.startswith(pl.__name__)}
 
 

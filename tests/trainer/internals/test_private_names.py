@@ -86,7 +86,7 @@ def used_outside_internals(files):
     return sorted(
         f"{path} uses {name}"
         for path, tree in files.items()
-        if not path.startswith(INTERNALS)
+        if not path.startswith((*INTERNALS, "transformers/"))  # that host's Trainer has some of the same names
         for name in private_names_used(path, tree) & lightnings | overrides_of_strategies(path, tree)
     )
 
