@@ -277,13 +277,13 @@ class Precision(FitMixin):
 
 
 class CheckpointConnector(FitMixin):
-    def resume_start(self, checkpoint_path: Any = None, **options: Any) -> None:
+    def resume_start(self, checkpoint_path: Any = None, *arguments: Any, **options: Any) -> None:
         """The job's own save holds whatever objects the script has put into it."""
         autoresume = self._det.autoresume
         if autoresume and (own := autoresume.choose_checkpoint()):
             checkpoint_path = own
             options |= {"weights_only": False} if "weights_only" in options else {}
-        super().resume_start(checkpoint_path, **options)
+        super().resume_start(checkpoint_path, *arguments, **options)
 
     def restore_model(self) -> None:
         """Lightning converts the module only after loading it, which would round float64 weights to float32."""

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 from lightning_det import Deterministic
+from lightning_det.trainer.internals.logged import _RestoredResults
 from lightning_det.trainer.internals.patches import Mixin
 from tests.layout.sources import module_of, nodes, trees
 from tests.support.namespace import pl
@@ -27,6 +28,8 @@ def patched(tmp_path):
 
     saver = pl.callbacks.ModelCheckpoint(tmp_path)
     fit(tmp_path, Journal(on_train_end=look), callbacks=[Deterministic(autoresume=tmp_path / "job"), saver])
+    results = pl.Trainer(logger=False).fit_loop.epoch_loop._results
+    pairs.add((_RestoredResults, type(results)))  # only a resume applies it
     return {(mixin, original) for mixin, original in pairs if original.__module__.startswith(pl.__name__)}
 
 
