@@ -135,12 +135,13 @@ test-lightning: $(VENV)/upstream/packages/ready
 
 SOAK = $(PYTEST) -n 0 -s --timeout 0
 
-soak: $(VENV)/ready
+soak: $(VENV)/libraries/ready
 	KILLS=100 $(SOAK) -m "" tests/trainer/test_kills.py
 	KILLS=20 $(SOAK) -m "" tests/autoresume/test_kills.py
 	FAULTS=1000 $(SOAK) tests/autoresume/test_failed_writes.py
 	STOPS=100 $(SOAK) -m "" tests/trainer/test_stop_soak.py
 	PROGRAMS=3000 $(SOAK) -m "" tests/differential/test_no_harm.py
+	PROGRAMS=300 $(SOAK) -m libraries tests/transformers/test_no_harm.py
 	COMBINATIONS=500 $(SOAK) tests/trainer/test_combinations.py
 	HISTORIES=500 $(SOAK) tests/core/test_histories.py
 	STATE_PROGRAMS=1500 $(SOAK) tests/state/property/test_rule.py

@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
+from lightning_det.data.batch_loader import stop_workers
 from tests.differential.observation import Tally
 from tests.differential.program import BATCH_SIZE, SAMPLES_A_RANK
 from tests.differential.script import Witness, seed_script
@@ -116,5 +117,9 @@ def run_rank(program, attach, seed, folder, rank):
             make_data()
         trainer.train()
         trainer.accelerator.wait_for_everyone()
+        # Lightning ends persistent workers with each fit. Left running, they would not see the next fit's seed.
+        for loader in data.values():
+            if isinstance(loader, DataLoader):
+                stop_workers(loader)
     witness.observation.calls = tally.read()
     return witness.observation

@@ -85,7 +85,8 @@ def test_check_names_a_global_that_a_resume_loses(project, capsys):  # noqa: F81
     assert "train.counted" in json.dumps(checked.outcome["resumes"]["cause"]), checked
 
 
-def test_replay_brings_back_a_step_from_the_nearest_folder(project, capsys):  # noqa: F811
+def test_replay_brings_back_a_step_from_the_nearest_folder(project, capsys, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in the recorded run
     write(f"loss = loss * torch.tensor(9.5 - self.state.global_step).sqrt()  {MARK}", ATTACH)
     python("train.py", cwd=project)
     before = files_in(project)

@@ -1,5 +1,6 @@
 """`attach` may change which random numbers are drawn, but not how they are shared, nor what is called."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from tests.differential.effort import looking_at
 from tests.differential.generation import DATASETS, programs
 from tests.differential.launcher import Launcher
 from tests.differential.oracle import BecameEqual, harms
-from tests.differential.program import Program
+from tests.differential.program import Loader, Program, Randomness
 
 pytestmark = pytest.mark.libraries
 
@@ -33,8 +34,28 @@ def as_the_trainer_allows(program):
     return replace(program, **loaders, built=built, sanity_check=False, seeding="by hand")
 
 
+HELD = Randomness("numpy", "held")
+EXAMPLES = {
+    "shuffled": Program((Loader(sampler="shuffle"),), (Loader(salt=2),), epochs=2, saves=True, model_draws=True),
+    "held generators": Program((Loader(randomness=HELD, generator="constant"),), (Loader(randomness=HELD),), epochs=2),
+    "workers": Program((Loader(workers=2, persistent=True, sampler="own"),), (Loader(workers=1, salt=2),), epochs=2),
+    "later fits": Program((Loader(sampler="own"),), later_fits=("no seed", "same seed"), built="each fit"),
+    "stream": Program((Loader("buffers", stateful=True),), (Loader("draws", salt=2),), epochs=3, saves=True),
+    "plain iterable": Program((Loader("sorts", HELD, plain=True),), epochs=2, later_fits=("other seed",)),
+    "sliced by Accelerate": Program((Loader(sampler="shuffle"),), (Loader(salt=2),), ranks=3, epochs=2),
+    "sliced by the stream": Program((Loader("sorts", workers=2),), ranks=2, epochs=2, distributed_sampler=False),
+    "seeded by rank": Program((Loader(sampler="own"),), ranks=2, seeds_by_rank=True, model_draws=True),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_program_means_the_same_when_attached(launcher, name):
+    assert not harms(launcher, as_the_trainer_allows(EXAMPLES[name]), attach)
+
+
+@pytest.mark.skipif(not os.environ.get("PROGRAMS"), reason="a search for `make soak`")
 @pytest.mark.parametrize("datasets", DATASETS)
-def test_a_program_means_the_same_when_attached(launcher, datasets):
+def test_so_do_generated_programs(launcher, datasets):
     @looking_at(8, share=1 / len(DATASETS))
     @given(programs(DATASETS[datasets]).map(as_the_trainer_allows))
     def check(program):
