@@ -194,12 +194,12 @@ def test_a_ledger_that_could_not_be_written_is_no_pass(check):
     """The files that it did write are whole, so only the run itself can tell."""
     top = """
         import os
-        def full_disk(path, *arguments, make=os.makedirs, **options):
-            if str(path).endswith("rank0"):
+        def full_disk(file, sync=os.fsync):
+            if ".ledger" in os.readlink(f"/proc/self/fd/{file}"):
                 raise OSError("no space left")
-            make(path, *arguments, **options)
+            sync(file)
     """
-    checked = check("--steps=4", top=top, step="os.makedirs = full_disk")
+    checked = check("--steps=4", top=top, step="os.fsync = full_disk")
     assert checked.status == 2, checked
     assert "ledger is incomplete: cannot write the ledger" in checked.outcome["error"]
 

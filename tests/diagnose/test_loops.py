@@ -132,7 +132,8 @@ def test_replay_finds_changed_code_and_the_line_of_a_nan(project, capsys):
 
 
 @slow
-def test_the_nanogpt_example_is_checked_and_replayed(project, capsys):
+def test_the_nanogpt_example_is_checked_and_replayed(project, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in the recorded run
     shutil.copytree(REPOSITORY / "examples" / "nanogpt", project, dirs_exist_ok=True)
     python("train.py", cwd=project)
     checked = check(capsys)
