@@ -50,7 +50,6 @@ class TransformersHost(Host):
 
     def __init__(self, trainer: "Trainer", position: TrainerPosition, loader: Any) -> None:
         super().__init__(trainer.model, trainer.args.device, ranks_of(trainer), position)
-        self.was_interrupted = False
         self._trainer = trainer
         self._loader = loader
         self._is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
@@ -110,9 +109,6 @@ class TransformersHost(Host):
 
     def saves_from_any_rank(self) -> bool:
         return self._is_sharded or self._trainer.args.save_on_each_node
-
-    def has_failed(self) -> bool:
-        return self.was_interrupted
 
     def declared_seed(self) -> int:
         return self._trainer.args.seed
