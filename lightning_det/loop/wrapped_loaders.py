@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_det.compat.dispatcher import filled_as_stored
-from lightning_det.data.accelerate import StandIn, Start
+from lightning_det.data.accelerate import StandIn, Start, is_dispatcher
 from lightning_det.loop import fabric
 from lightning_det.objects.members import attributes_of
 from lightning_det.objects.owners import is_from
@@ -165,7 +165,7 @@ def unwrapped(given: Any) -> tuple[Unwrapped, Callable[[Iterator[Any]], Iterator
     """The loader, and what shows its batches in the progress bar that it came in."""
     if is_from(("tqdm",), "tqdm", given) and given.iterable is not None:
         return unwrapped(given.iterable)[0], lambda batches: _around(given, "iterable", lambda: batches)
-    if is_from(("accelerate",), "DataLoaderDispatcher", given):
+    if is_dispatcher(given):
         return _Dispatcher(given), iter
     if is_from(("accelerate",), "DataLoaderShard", given):
         return _Accelerate(given), iter
