@@ -122,8 +122,8 @@ def _parser() -> argparse.ArgumentParser:
         "Tell whether a script still computes what it did, and if not, where first, by how much, and if by rounding.",
         usage="lightning-det golden FILE [--update] [--steps N] [--allow-rounding] [--json] [--allow-writes DIR] "
         "-- python train.py ARGS",
+        epilog=_EXITS_OF_GOLDEN,
     )
-    judging.epilog = _EXITS_OF_GOLDEN
     judging.add_argument("file", metavar="FILE", help="the record to compare with, which is made to be committed")
     judging.add_argument("--update", action="store_true", help="write FILE, and compare with nothing")
     judging.add_argument("--steps", type=_count, metavar="N", help=f"how many to record; default: {DEFAULT_STEPS}")
