@@ -278,10 +278,10 @@ class ControlFlow:
         is_resumed = bool(self._loaded)
         self._restore_outside_pass()
         training.begin_steps(is_resumed=is_resumed)
-        training.body.lines.follow(caller)
+        training.top.follow(caller)
         del caller
         yield from self._take_steps(training, range(position.step, count), "steps()")
-        training.body.lines.follow(None)
+        training.top.follow(None)
         position.end_pass()
 
     def _take_steps(self, training: Training, batches: Iterable[Any], name: str) -> Iterator[Any]:
@@ -346,7 +346,7 @@ class ControlFlow:
                 training.body.leave()
             self._at_break = replace(position.counts), training.body.state(with_rngs=False)
             training.end_pass()
-        training.body.lines.follow(None)
+        training.top.follow(None)
         position.stopped_at = None if position.counts.is_in_epoch else replace(position.counts)
         position.end_pass()
 

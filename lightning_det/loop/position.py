@@ -32,6 +32,8 @@ class Counts:
     is_in_epoch: bool = False
     is_in_pass: bool = False
     is_at_top: bool = False  # of a step of `steps`, which has not trained yet
+    # False once the run's first step has ended without training. Then no save can be told to be at a step's top.
+    trains_in_each_step: bool = True
 
 
 class LoopPosition(Position):
@@ -98,7 +100,7 @@ class LoopPosition(Position):
         self.phase = Phase.BETWEEN_BATCHES
 
     def begin_step(self) -> None:
-        self.counts.is_at_top = not self.counts.is_in_pass
+        self.counts.is_at_top = self.counts.trains_in_each_step and not self.counts.is_in_pass
         self.phase = Phase.STEP
 
     def skip_pass(self) -> None:

@@ -1,28 +1,32 @@
 """A resume from a save at the top of a step runs the code above that save again, and must not count it twice."""
 
+from types import FrameType
 from typing import Any
 
 from lightning_det.core.components import part_of
 from lightning_det.core.run import Run
-from lightning_det.loop.body_lines import BodyLines
 from lightning_det.loop.position import LoopPosition
 from lightning_det.objects.paths import path_to
 from lightning_det.objects.restoring import take_back
 
 
 class RepeatedTop:
-    """As a component, it saves the line of a save at the top."""
+    """As a component, it saves the line of a save at the top, which tells that call from the script's other saves."""
 
-    def __init__(self, run: Run, position: LoopPosition, lines: BodyLines) -> None:
+    def __init__(self, run: Run, position: LoopPosition) -> None:
         self._run = run
         self._position = position
-        self._lines = lines
+        self._frame: FrameType | None = None
         self._saved_line: int | None = None
         self._saved_values: Any = None  # until the repeated step ends
 
+    def follow(self, frame: FrameType | None) -> None:
+        """Takes the function that iterates `steps`, or None once that is over."""
+        self._frame = frame
+
     def state_dict(self) -> int | None:
-        position = self._position
-        return self._lines.present if position.batch_begun and position.counts.is_at_top else None
+        is_at_top = self._position.batch_begun and self._position.counts.is_at_top
+        return self._frame.f_lineno if self._frame and is_at_top else None
 
     def load_state_dict(self, state: int | None) -> None:
         resume = self._run.resume

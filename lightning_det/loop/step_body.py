@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy
 from lightning_det.core.run import Run
 from lightning_det.hashing import fingerprint
 from lightning_det.ledger.finding import described
-from lightning_det.loop.body_lines import BodyLines
 from lightning_det.loop.position import LoopPosition
 from lightning_det.loop.rewinding import TrainingModes
 from lightning_det.state.extra_tensors import by_place
@@ -22,7 +21,6 @@ class StepBody:
         self._steps = run.steps
         self._position = position
         self._modes = modes
-        self.lines = BodyLines()
         self._hooks = [optimizer.register_step_post_hook(self._after_update) for optimizer in run.tensors.optimizers()]
         self._shows_training = False
         self._has_updated = False
@@ -62,12 +60,9 @@ class StepBody:
     @torch.compiler.disable
     def _after_backward(self, parameter: torch.Tensor) -> None:
         self._shows_training = True
-        self.lines.note_training()
 
     def has_trained(self) -> bool:
-        """Whether the latest step has recorded, run a backward pass or updated, or has passed over the code for it."""
-        if self.lines.has_skipped_training() and sys.exc_info()[1] is self._exception_at_start:
-            return True
+        """Whether the latest step has recorded, run a backward pass or updated."""
         return self._shows_training or self._has_updated or not set(self._gradients()) <= set(self._gradients_at_start)
 
     def record(self, loss: Any, values: Mapping[str, Any]) -> None:
@@ -84,7 +79,6 @@ class StepBody:
         rates = [group.get("lr") for group in optimizer.param_groups]
         if self._position.batch_begun and not all(type(rate) is float and not rate for rate in rates):
             self._has_updated = True
-            self.lines.note_training()
             self._take_modes()
             self._steps.take_inputs()
             self._steps.take_gradients(optimizer)
@@ -96,13 +90,14 @@ class StepBody:
 
     def end(self) -> None:
         if self._position.counts.is_at_top and not self.has_trained():
-            self.lines.note_step_without_training()
+            if self._position.step == 0:
+                self._position.counts.trains_in_each_step = False
             self._check_save_at_top()
         self._hold()
         self._steps.commit()
 
     def _check_save_at_top(self) -> None:
-        """Until some step has trained, a save at the end of the body looks like one at its top."""
+        """In a step that does not train, a save at the end of the body looks like one at its top."""
         if self._at_save_at_top and self._at_save_at_top == self.state():
             self._has_warned = True
             self._run.messages.warn(
@@ -169,6 +164,5 @@ class StepBody:
             )
 
     def close(self) -> None:
-        self.lines.follow(None)
         for hook in self._hooks:
             hook.remove()

@@ -44,7 +44,7 @@ class Training:
         self._rngs = TrainingRngs(run, position)
         self._settings = OptimizerSettings(host)
         self._idle_loaders = IdleLoaders(variables, position, self.loading.loaders)
-        self._top = RepeatedTop(run, position, self.body.lines)
+        self.top = RepeatedTop(run, position)
         run.components.add("optimizer_settings", self._settings, before="tracked")
         run.components.add("tracked_variables", variables.tracked, before="tracked")
         run.components.add("tracked", TrackedInLoop(host, options.track, variables.tracked, run.messages.warn))
@@ -52,10 +52,11 @@ class Training:
         run.components.add("generators", self._rngs)
         run.components.add("loader_numbers", numbers, before="data")
         run.components.add("data", self.loading)
-        run.components.add("line_of_save", self._top)
+        run.components.add("line_of_save", self.top)
         run.components.add("idle_loaders", self._idle_loaders)
         run.gradients.watch_optimizers()
         run.closing.callback(self.body.close)
+        run.closing.callback(self.top.follow, None)
         run.model_is_ready()
 
     def load(self, entry: Entry, *, is_in_pass: bool) -> None:
@@ -135,7 +136,7 @@ class Training:
         self.body.begin(batch)
 
     def end_step(self) -> None:
-        self._top.end_step()
+        self.top.end_step()
         self.body.end()
         self._observer.on_batch_end()
 
@@ -162,9 +163,9 @@ class Training:
         run = self.run
         if self._position.batch_begun and self.body.has_trained():
             self._position.counts.is_at_top = False
-        if self._top.is_at_save():
+        if self.top.is_at_save():
             with self._rngs.preserved(), torch.inference_mode(False):
-                self._top.restore_values()
-        self._top.announce_values()
+                self.top.restore_values()
+        self.top.announce_values()
         with run.rngs_preserved(), self._rngs.as_on_resume(), torch.inference_mode(False):
             return run.entry(replace(self._position.present(), flaw=flaw), whole_on_each_rank=True)

@@ -333,10 +333,10 @@ class TrainsInSomeSteps(Script):
             self.save(f"step {step}")
 
 
-def test_a_save_below_training_that_was_passed_over_counts_the_step_as_done(tmp_path):
-    assert_resumes(TrainsInSomeSteps, tmp_path, ("step 3", "step 4", "step 8"))
+def test_after_a_first_step_without_training_a_save_counts_its_step_as_done(tmp_path):
+    assert_resumes(TrainsInSomeSteps, tmp_path, ("step 1", "step 3", "step 4", "step 8"))
 
 
-def test_such_a_save_before_any_training_gets_a_warning(tmp_path):
+def test_a_save_at_the_end_of_that_first_step_gets_a_warning(tmp_path):
     with pytest.warns(match=r"did not train.*loop.batches\(range"):
-        type("Early", (TrainsInSomeSteps,), {"saves": ["step 1"]})(tmp_path).run()
+        type("Early", (TrainsInSomeSteps,), {"saves": ["step 0"]})(tmp_path).run()
