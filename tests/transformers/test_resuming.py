@@ -244,10 +244,17 @@ class OwnLoader(transformers.Trainer):
         return torch.utils.data.DataLoader(self.train_dataset, 4, shuffle=True, collate_fn=self.data_collator)
 
 
+def with_stateful_loaders(arguments):
+    trainer = masked(arguments)
+    trainer.accelerator.dataloader_config.use_stateful_dataloader = True
+    return trainer
+
+
 @pytest.mark.parametrize(
     "program",
     [
         with_lora,
+        with_stateful_loaders,
         translating,
         with_seeded_collator,
         with_private_generators,
