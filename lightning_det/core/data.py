@@ -60,6 +60,7 @@ class Data:
             shows_progress and self._host.ranks.rank == 0,
             partial(self._ignored.covers, "batch"),
             self._watch.for_data(),
+            dict if stage == TRAIN else self.slots.training_rngs,
         )
         self.slots[slot] = LoaderGroup(surroundings, look_back=read_ahead + 1)
         return self.slots[slot]
@@ -77,6 +78,11 @@ class Data:
         """Called on all ranks, for training loaders. It goes on with a pass that a resume has restored."""
         self._has_trained = True
         self._seeding.open_pass(group, number)
+
+    def open_validation(self, group: LoaderGroup, moment: int) -> None:
+        """Called inside `Run.validating`, where the global rngs are the validation's own."""
+        group.surroundings.at_validation_start = self._seeding.digests()
+        group.open(moment, self._seeding.digests)
 
     def restore_position(self, group: LoaderGroup, position: dict[str, Any], number: int) -> None:
         group.restore_position(position, number, partial(self._seeding.keys_for_streams, number))

@@ -64,6 +64,11 @@ class Resume:
             )
         return False
 
+    def match_optimizers_by_name(self) -> None:
+        """For a host whose optimizers have been loaded by position already."""
+        self._run.order.adopt(self.snapshot)
+        self._run.order.reload_optimizers()
+
     def go_to_position(self) -> None:
         """A run that was stopped and now has steps left goes on from before its closing hooks."""
         self._check.take_state_as_loaded()

@@ -56,6 +56,7 @@ class Surroundings:
     shows_progress: bool
     is_ignored: Callable[[str], bool]  # a batch field, by its name
     run: RunContext
+    training_rngs: Callable[[], Rngs] = dict  # a validation's loaders may hold them too, and must not move them
     rng_keys: RngKeys = field(default_factory=RngKeys)
     stream_keys: dict[str, int] = field(default_factory=dict)  # of this epoch
     at_validation_start: dict[str, int] = field(default_factory=dict)  # digests of the global generators

@@ -24,7 +24,6 @@ class LoaderGroup:
         self._before_pulls: deque[tuple[int, list[Cursor]]] = deque(maxlen=look_back)
         self._is_resuming = False
         self._has_uncounted_pass = False
-        self.left_alone: Callable[[], Rngs] = dict  # generators that another loop's loaders hold too
         self._settled: tuple[dict[str, Any], dict[str, Any]] | None = None  # keys and states, past our own draws
 
     def attach(self, loaders: Sequence[Any]) -> None:
@@ -89,7 +88,7 @@ class LoaderGroup:
             keys.begin_pass(self.keyed_rngs(), self._ids_left_alone())
 
     def _ids_left_alone(self) -> set[int]:
-        return set(map(id, self.left_alone().values()))
+        return set(map(id, self.surroundings.training_rngs().values()))
 
     def before_pull(self) -> None:
         if self._has_uncounted_pass:

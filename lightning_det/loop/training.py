@@ -62,8 +62,7 @@ class Training:
     def load(self, entry: Entry, *, is_in_pass: bool) -> None:
         run = self.run
         resume = run.load(entry)
-        run.order.adopt(resume.snapshot)
-        run.order.reload_optimizers()
+        resume.match_optimizers_by_name()
         if is_in_pass:
             run.components.restore(part_of(resume.snapshot, resume.snapshot.keys() & _READ_BEFORE_PASS))
         resume.go_to_position()

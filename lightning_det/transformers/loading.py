@@ -89,12 +89,10 @@ class Loading:
             return
         run = self._run
         group = run.data.slots.get(number) or run.data.add_group(number, VAL)
-        group.left_alone = run.data.slots.training_rngs
         run.data.give(number, inner)
         if number in self._stored_keys:
             group.restore_keys(self._stored_keys.pop(number), self._built_for_this_evaluation(group))
-        group.surroundings.at_validation_start = run.seeding.digests()
-        group.open(run.validations.moment, run.seeding.digests)
+        run.data.open_validation(group, run.validations.moment)
         with reading_from(loader, group.batches):
             yield
 

@@ -128,8 +128,7 @@ class Training:
         run = self.run
         if self._entry:
             resume = run.load(self._entry, checkpoint)
-            run.order.adopt(resume.snapshot)
-            run.order.reload_optimizers()
+            resume.match_optimizers_by_name()
             resume.go_to_position()
             self._override(self._trainer, _load_rng_state=lambda *_: None)
             self._entry = None

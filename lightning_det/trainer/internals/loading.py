@@ -82,7 +82,6 @@ class Loading:
             stage: run.data.add_group(stage, stage, shows_progress=shows_progress, read_ahead=2)
             for stage in self._loops
         }
-        self.groups[VAL].left_alone = run.data.slots.training_rngs
         self._requests = Requests(trainer, run, position.at_epoch)
         self._attached: dict[str, Any] = {}
         self._consumed_at_batch_start = 0
@@ -157,10 +156,8 @@ class Loading:
 
     @contextmanager
     def starting_validation(self) -> Iterator[None]:
-        """The global generators are validation's own by now."""
         group = self.attach(VAL)
-        group.surroundings.at_validation_start = self._seeding.digests()
-        group.open(self._run.validations.moment, self._seeding.digests)
+        self._run.data.open_validation(group, self._run.validations.moment)
         with self._iterating(group):
             yield
 
