@@ -3,6 +3,7 @@
 import importlib
 import sys
 import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,11 @@ _triton_failed = False
 def launch(module: str, device: torch.device, *args: Any) -> Any:
     """Call ``launch(*args)`` of a module of this package, which is imported only now because it imports Triton."""
     name = f"{__package__}.{module}"
-    function = (sys.modules.get(name) or importlib.import_module(name)).launch
+    return call_on(device, (sys.modules.get(name) or importlib.import_module(name)).launch, *args)
+
+
+def call_on(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
+    """Triton launches on the current device."""
     if device.index == torch._C._cuda_getDevice():
         return function(*args)
     with torch.cuda.device(device):

@@ -19,6 +19,11 @@ def attend(tokens, width, masked=False, dtype=torch.bfloat16, **options):
     return case
 
 
+def attend_in_groups(draws):
+    inputs = [draws.track(draws.normal(2, heads, 300, 64).bfloat16()) for heads in (6, 2, 2)]
+    return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True).float()
+
+
 def in_boxes(name, *options):
     def case(draws):
         corners = draws.uniform(60, 2) * 15
@@ -50,6 +55,7 @@ CASES = {
     "attention, causal": attend(300, 64, is_causal=True),
     "attention, long": attend(2048, 128, is_causal=True),
     "attention, masked with dropout": attend(300, 64, masked=True, dropout_p=0.1),
+    "attention, grouped": attend_in_groups,
     "attention, wide": attend(300, 256, masked=True),
     "attention, float32": attend(300, 64, dtype=torch.float32, is_causal=True),
     "grid_sample": lambda draws: F.grid_sample(draws.leaf(2, 3, 9, 9), draws.leaf(2, 40, 40, 2), align_corners=False),

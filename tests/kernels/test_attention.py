@@ -1,5 +1,6 @@
 """The package's own kernels for ``scaled_dot_product_attention``."""
 
+import gc
 from contextlib import contextmanager
 from importlib import import_module
 
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_det import deterministic_mode
 from lightning_det.kernels import launcher
-from lightning_det.kernels.attention import operators, routing
+from lightning_det.kernels.attention import passes, routing
 from lightning_det.kernels.attention.tiles import Card
 from tests.kernels.accuracy import Draws, assert_meets_the_standard, errors, results
 from tests.kernels.faithful import strides
@@ -99,6 +100,9 @@ CASES = {
     "causal, more queries": call(400, 100, is_causal=True),
     "long": call(2100, 2050, 128),
     "long, causal and grouped": call(2100, width=128, heads=6, key_heads=2, is_causal=True),
+    "a prime number of heads on one key": call(200, heads=7, key_heads=1, arrange=split_off, is_causal=True),
+    "groups divided in two": call(64, 2100, heads=16, key_heads=4),
+    "groups left whole": call(64, 4200, heads=8, key_heads=4),
     "several rounds of heads": call(130, heads=101, is_causal=True),
     "scaled": call(scale=0.3),
     "width 32": call(width=32),
@@ -160,18 +164,11 @@ ON_ANY_CARD = [
 
 @contextmanager
 def preparing_anew():
-    """Gives the module that prepares launches, and a way to change it. No launch is remembered from outside."""
-    preparing, *passes = (
-        import_module(f"lightning_det.kernels.attention.{name}_triton") for name in ("preparing", "forward", "backward")
-    )
+    """Gives the module that prepares launches, and a way to change it. No call is remembered from outside."""
     with pytest.MonkeyPatch.context() as patch:
-        try:
-            for module in passes:
-                module._prepare.cache_clear()
-            yield preparing, patch
-        finally:
-            for module in passes:
-                module._prepare.cache_clear()
+        for remembering in (routing.is_served, passes.plan_forward, passes.plan_backward):
+            patch.setattr(remembering, "results", {})
+        yield import_module("lightning_det.kernels.attention.preparing_triton"), patch
 
 
 @contextmanager
@@ -194,7 +191,7 @@ def by_pointers():
 def as_on_ampere():
     """With the tiles of other cards, and with Ampere's instructions, which Hopper has too."""
     with preparing_anew() as (preparing, patch):
-        for module in (preparing, operators):
+        for module in (preparing, passes):
             patch.setattr(module, "card_of", lambda device: Card.COMMON)
         patch.setitem(launcher.PINNED, "arch", "sm80")
         yield
@@ -228,14 +225,14 @@ def test_the_tiles_of_other_cards_meet_the_standard(case, dtype):
 
 
 def test_a_slightly_wrong_gradient_does_not(monkeypatch):
-    launch = operators.launch
+    backward = passes.backward
 
-    def spoiled(module, device, outputs, *args):
-        launch(module, device, outputs, *args)
-        if "backward" in module:
-            outputs[1][:, :, -1] = 0
+    def spoiled(*arguments):
+        grads = backward(*arguments)
+        grads[1][:, :, -1] = 0
+        return grads
 
-    monkeypatch.setattr(operators, "launch", spoiled)
+    monkeypatch.setattr(passes, "backward", spoiled)
     with pytest.raises(AssertionError, match="errors"):
         assert_meets_the_standard(CASES["plain"], torch.bfloat16)
 
@@ -402,6 +399,27 @@ def test_calls_of_one_shape_do_not_mistake_each_other():
     masks = [None, padded, added, lambda draws, *sizes: draws.normal(1, 2, *sizes), bias]
     for mask in masks * 2:
         assert_meets_the_standard(call(192, mask=mask), torch.bfloat16)
+
+
+@on_each_route
+def test_tensors_may_be_saved_in_another_layout(route):
+    case = call(300, arrange=split_off, mask=broadcast(2, 1, 1, 300, expanded=True))
+    with route(), deterministic_mode():
+        expected = results(case, Draws(torch.bfloat16))
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().contiguous(), lambda x: x):
+            output = case(draws := Draws(torch.bfloat16))
+        found = torch.autograd.grad(output, draws.leaves, draws.normal(*output.shape))
+    assert all(map(torch.equal, found, expected[1:]))
+
+
+def test_a_remembered_call_holds_no_memory():
+    case = call(300, key_heads=1, mask=bias)
+    with by_copy_engine(), deterministic_mode():
+        before = torch.cuda.memory_allocated()
+        results(case, Draws(torch.bfloat16))
+        gc.collect()
+        assert passes.plan_backward.results
+        assert torch.cuda.memory_allocated() <= before
 
 
 @pytest.mark.parametrize("loss", [torch.sum, torch.linalg.vector_norm])

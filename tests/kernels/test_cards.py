@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_det.kernels import launcher, small_sums
-from lightning_det.kernels.attention import operators, tiles
+from lightning_det.kernels.attention import operators, passes, tiles
 from lightning_det.kernels.attention.layouts import CONTIGUOUS
 from lightning_det.kernels.attention.tiles import Card, Tile, Tiles
 
@@ -24,12 +24,13 @@ def compiled(capability, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    from lightning_det.kernels.attention import backward_triton, forward_triton, preparing_triton
+    from lightning_det.kernels.attention import forward_triton, preparing_triton
 
     kernels = []
 
     def compile_only(launch, programs, tensors, *others):
-        kernels.append(launch._kernel.warmup(*tensors, *others, grid=(programs,), **launch._options))
+        if launch._kernel is not forward_triton._sum_up:
+            kernels.append(launch._kernel.warmup(*tensors, *others, grid=(programs,), **launch._options))
 
     # Triton keeps compiled kernels by device, so each capability is a device of its own.
     absent_card = SimpleNamespace(
@@ -39,11 +40,11 @@ def compiled(capability, monkeypatch):
     )
     monkeypatch.setattr(driver, "_active", absent_card)
     monkeypatch.setattr(launcher.PreparedLaunch, "__call__", compile_only)
-    monkeypatch.setattr(forward_triton, "_sum_up", lambda *arguments: None)
-    monkeypatch.setattr(preparing_triton, "card_of", lambda device: card(capability))
-    for module in (forward_triton, backward_triton):
-        monkeypatch.setattr(module, "_prepare", module._prepare.__wrapped__)
-    monkeypatch.setattr(operators, "launch", lambda name, device, *arguments: kernel_module(name).launch(*arguments))
+    for module in (preparing_triton, passes):
+        monkeypatch.setattr(module, "card_of", lambda device: card(capability))
+    for remembering in (passes.plan_forward, passes.plan_backward):
+        monkeypatch.setattr(remembering, "results", {})
+    monkeypatch.setattr(passes, "call_on", lambda device, function, *arguments: function(*arguments))
     return kernels
 
 
@@ -60,7 +61,7 @@ def attend(dtype, width, mask_dtype, batch):
     inputs = [torch.empty(batch, 1, TOKENS, width, dtype=dtype, requires_grad=True) for _ in range(3)]
     mask = torch.empty(TOKENS, TOKENS, dtype=mask_dtype, requires_grad=mask_dtype.is_floating_point)[None, None]
     seeds = torch.empty(batch, 1, 2 * TOKENS, dtype=torch.int32)
-    output = operators.Attention.apply(*inputs, mask, seeds, 0.1, False, 1.0, CONTIGUOUS)
+    output = operators.Attention.apply(*inputs, mask, seeds, (0.1, False, 1.0, CONTIGUOUS))
     output.backward(output.detach())
 
 
@@ -95,7 +96,7 @@ def test_attention_fits(capability, dtype, width, mask_dtype, batch, compiled):
 @pytest.mark.parametrize("batch", [1, 512])
 def test_wide_keys_with_narrower_values_fit(capability, batch, compiled):
     inputs = [torch.empty(batch, 1, TOKENS, width).bfloat16().requires_grad_() for width in (256, 256, 128)]
-    output = operators.Attention.apply(*inputs, None, None, 0.0, True, 1.0, CONTIGUOUS)
+    output = operators.Attention.apply(*inputs, None, None, (0.0, True, 1.0, CONTIGUOUS))
     output.backward(output.detach())
     assert most_shared_memory(compiled) <= SHARED_MEMORY[capability]
 
@@ -113,4 +114,11 @@ def test_the_small_sum_fits_any_card(capability, compiled):
     index = torch.empty(4096, dtype=torch.int64)
     call = small_sums._from_layouts(target.shape, 0, index.shape, index.stride(), target.shape, target.stride(), False)
     kernel_module("small_sums_triton").launch(target, index, target, call)
+    assert most_shared_memory(compiled) <= 48
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_sort_in_blocks_fits_any_card(capability, compiled):
+    index = torch.empty(1 << 20, dtype=torch.int64)
+    kernel_module("grouping_triton").launch(index, index, index, 100)
     assert most_shared_memory(compiled) <= 48

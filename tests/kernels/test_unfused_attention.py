@@ -26,7 +26,7 @@ CASES = {
 def ours(query, key, value, mask, is_causal=False, **_):
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
-    return Attention.apply(query, key, value, mask, None, 0.0, is_causal, key.size(3) ** -0.5, TOKENS_BEFORE_HEADS)
+    return Attention.apply(query, key, value, mask, None, (0.0, is_causal, key.size(3) ** -0.5, TOKENS_BEFORE_HEADS))
 
 
 def largest_error(options):
@@ -49,5 +49,9 @@ def test_it_agrees_with_float64(name, floor, monkeypatch):
 
 def test_a_key_that_is_left_out_is_noticed(monkeypatch):
     blocks = unfused._blocks
-    monkeypatch.setattr(unfused, "_blocks", lambda *arguments: ((block, slice(49)) for block, _ in blocks(*arguments)))
+
+    def without_the_last(*arguments):
+        return ((block, (*block[:2], slice(49))) for block, _ in blocks(*arguments))
+
+    monkeypatch.setattr(unfused, "_blocks", without_the_last)
     assert largest_error({}) > 0.01

@@ -7,9 +7,7 @@ head, but each gradient is summed in one order.
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,39 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.attention import shared_triton as shared
-from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, jit, strides_of
+from lightning_det.kernels.attention.preparing_triton import Launch, Problem, by_rows, jit, source
 from lightning_det.kernels.attention.shared_triton import LOG2_E
 from lightning_det.kernels.attention.tiles import Tile, shares_of_group
 
 # What the first launch notes of each query for the second, a row for each head.
 # The pull is the product of the query's output and that output's gradient.
 _PULL, _LOGARITHM, _PEAK, _SEED, _NOTES = map(tl.constexpr, range(5))
-
-
-def launch(
-    grads: tuple[Tensor, ...], results: tuple[Tensor, Tensor, Tensor | None],
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
-    mask: Tensor | None, seeds: Tensor | None, dropout: float, causal: bool, scale: float,
-) -> None:  # fmt: skip
-    output, statistics, summary = results
-    (of_query, of_key, of_value), of_mask = grads[:3], grads[3] if len(grads) > 3 else None
-    records = None if summary is None else summary.shape
-    problem = Problem(query.shape, value.shape, query.dtype, query.device, records, dropout, causal, scale)
-    terms = mask if problem.additive else None
-    strides = strides_of(of_query, of_key, of_value, output, grad, query, key, value, terms)
-    launches = _prepare(problem, of_mask is not None, *strides)
-    batch, heads, queries, _ = problem.query
-    notes = statistics.new_empty(batch * heads * _NOTES.value, (queries + 3) // 4 * 4)
-    launches.queries((of_query, query, output, grad, statistics, notes, summary, seeds), (key, value, terms, of_mask))
-
-    sources = query, grad, terms, notes
-    if launches.values is None:
-        launches.keys((of_key, of_value, key, value, summary, seeds), sources)
-        return
-    with _summed_over_group(of_key, launches.shares) as parts:
-        launches.keys((parts, None, key, value, summary, seeds), sources)
-    with _summed_over_group(of_value, launches.shares) as parts:
-        launches.values((None, parts, key, value, summary, seeds), sources)
 
 
 class _Launches(NamedTuple):
@@ -60,43 +32,73 @@ class _Launches(NamedTuple):
     values: Launch | None
     # Into how many programs the heads that share their keys are divided.
     shares: int
+    shape_of_notes: tuple[int, int]
+    additive: bool
+
+    def __call__(
+        self, grads: list[Tensor], results: Sequence[Tensor],
+        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grad: Tensor, seeds: Tensor | None,
+    ) -> None:  # fmt: skip
+        output, statistics = results[:2]
+        summary = None if mask is None else results[2]
+        of_query, of_key, of_value = grads[:3]
+        of_terms = grads[3] if len(grads) > 3 else None
+        terms = mask if self.additive else None
+        notes = statistics.new_empty(self.shape_of_notes)
+        self.queries((of_query, query, output, grad, statistics, notes, summary, seeds), (key, value, terms, of_terms))
+
+        if self.shares > 1:
+            of_key = _room_for_shares(of_key, self.shares)
+            of_value = _room_for_shares(of_value, self.shares)
+        sources = query, grad, terms, notes
+        if self.values is None:
+            self.keys((of_key, of_value, key, value, summary, seeds), sources)
+        else:
+            self.keys((of_key, None, key, value, summary, seeds), sources)
+            self.values((None, of_value, key, value, summary, seeds), sources)
+        if self.shares > 1:
+            torch.sum(of_key, 2, out=grads[1])
+            torch.sum(of_value, 2, out=grads[2])
 
 
-@lru_cache(REMEMBERED_PROBLEMS)
-def _prepare(problem: Problem, of_mask: bool, *strides: tuple[int, ...]) -> _Launches:
-    """``of_mask`` only tells apart two launches that are compiled differently."""
-    of_query, of_key, of_value, output, grad, query, key, value, terms = strides
+def prepare(
+    grads: list[Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grad: Tensor,
+    output: Tensor, summary: Tensor | None, dropout: float, causal: bool, scale: float,
+) -> _Launches:  # fmt: skip
+    records = None if summary is None else summary.shape
+    problem = Problem(query.shape, value.shape, query.dtype, query.device, records, dropout, causal, scale)
     tiles = problem.tiles()
-    square = [1, 1, tiles.queries.owned, tiles.queries.step]
-    blocks = [*problem.row_blocks(tiles.queries), square, square]
-    layouts = of_query, query, output, grad, key, value, terms
-    for_queries = problem.prepare(_for_queries, tiles.queries, problem.query[:3], layouts, blocks)
+    of_query, of_key, of_value = grads[:3]
+    of_terms = grads[3] if len(grads) > 3 else None
+    terms = mask if problem.additive else None
+    batch, heads, queries, _ = query.shape
+    _, key_heads, keys, _ = key.shape
 
-    batch, key_heads, keys, value_width = problem.value
-    shares = 1 if tiles.values is None else shares_of_group(batch * key_heads * keys, problem.group)
-    owner = batch, key_heads * shares, keys
+    tile = tiles.queries
+    square = [1, 1, tile.owned, tile.step]
+    sources = [by_rows(key, tile), by_rows(value, tile), source(terms, square), source(of_terms, square)]
+    strided = of_query, query, output, grad, key, value, terms
+    for_queries = problem.prepare(_for_queries, tile, (batch, heads, queries), strided, sources)
+
+    shares = shares_of_group(batch * key_heads * keys, problem.group)
     if shares > 1:
-        of_key = torch.empty(*owner, problem.query[3], device="meta").stride()
-        of_value = torch.empty(*owner, value_width, device="meta").stride()
+        of_key = _room_for_shares(of_key, shares).flatten(1, 2)
+        of_value = _room_for_shares(of_value, shares).flatten(1, 2)
+    shape_of_notes = batch * heads * _NOTES.value, (queries + 3) // 4 * 4
 
     def for_keys(tile: Tile) -> Launch:
-        blocks = [*problem.row_blocks(tile), [1, 1, tile.step, tile.owned], [1, tile.step]]
-        layouts = of_key, of_value, key, value, query, grad, terms
-        return problem.prepare(_for_keys, tile, owner, layouts, blocks, shares)
+        notes = shape_of_notes, (shape_of_notes[1], 1), [1, tile.step]
+        sources = [by_rows(query, tile), by_rows(grad, tile), source(terms, [1, 1, tile.step, tile.owned]), notes]
+        strided = of_key, of_value, key, value, query, grad, terms
+        return problem.prepare(_for_keys, tile, (batch, key_heads * shares, keys), strided, sources, shares)
 
-    return _Launches(for_queries, for_keys(tiles.keys), tiles.values and for_keys(tiles.values), shares)
+    for_values = tiles.values and for_keys(tiles.values)
+    return _Launches(for_queries, for_keys(tiles.keys), for_values, shares, shape_of_notes, problem.additive)
 
 
-@contextmanager
-def _summed_over_group(grad: Tensor, shares: int) -> Iterator[Tensor]:
-    """Where a launch writes each share of ``grad``."""
-    if shares == 1:
-        yield grad
-        return
+def _room_for_shares(grad: Tensor, shares: int) -> Tensor:
     batch, key_heads, keys, width = grad.shape
-    parts = grad.new_empty(batch, key_heads, shares, keys, width)
-    yield parts
-    torch.sum(parts, 2, out=grad)
+    return grad.new_empty(batch, key_heads, shares, keys, width)
 
 
 @jit("of_query", "query", "output", "grad", "key", "value", "terms")

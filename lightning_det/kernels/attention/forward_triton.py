@@ -3,45 +3,57 @@
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
 
-from functools import lru_cache
+import math
+from collections.abc import Callable
+from functools import partial
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.attention import shared_triton as shared
-from lightning_det.kernels.attention.preparing_triton import REMEMBERED_PROBLEMS, Launch, Problem, jit, strides_of
+from lightning_det.kernels.attention.preparing_triton import Launch, Problem, by_rows, jit, source
 from lightning_det.kernels.attention.shared_triton import BOOLEAN_RECORD, CHANGES, LOG2_E, MASK_BLOCK, SHOWS
-from lightning_det.kernels.launcher import Launcher
+from lightning_det.kernels.launcher import PreparedLaunch
 
 
-def launch(
-    results: list[Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seeds: Tensor | None,
+def prepare(
+    results: list[Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     dropout: float, causal: bool, scale: float,
-) -> None:  # fmt: skip
-    (output, statistics), summary = results[:2], None if mask is None else results[2]
-    records = None
-    if mask is not None and summary is not None:
-        records = summary.shape
-        strides = [stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
-        # Along a broadcast axis, one square stands for all.
-        queries = min(query.size(2), records[2] * MASK_BLOCK.value)
-        keys = min(key.size(2), records[3] * MASK_BLOCK.value)
-        _sum_up(summary.numel() // records[4], 4, (summary, mask), (records[1], queries, keys, *strides))
+) -> Callable[..., None]:  # fmt: skip
+    """Gives a function of the results, the query, the key, the value, the mask and the seeds of such a call."""
+    records = None if mask is None else results[2].shape
     problem = Problem(query.shape, value.shape, query.dtype, query.device, records, dropout, causal, scale)
     terms = mask if problem.additive else None
-    run = _prepare(problem, *strides_of(output, query, key, value, terms))
-    run((output, statistics, query, summary, seeds), (key, value, terms))
-
-
-@lru_cache(REMEMBERED_PROBLEMS)
-def _prepare(problem: Problem, *strides: tuple[int, ...]) -> Launch:
     tile = problem.tiles().forward
-    blocks = [*problem.row_blocks(tile), [1, 1, tile.owned, tile.step]]
-    return problem.prepare(_attend, tile, problem.query[:3], strides, blocks)
+    sources = [by_rows(key, tile), by_rows(value, tile), source(terms, [1, 1, tile.owned, tile.step])]
+    attend = problem.prepare(_attend, tile, query.shape[:3], (results[0], query, key, value, terms), sources)
+    if mask is None or records is None:
+        return partial(_launch_without_mask, attend)
+    strides = [stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    # Along a broadcast axis, one square stands for all.
+    queries = min(query.size(2), records[2] * MASK_BLOCK.value)
+    keys = min(key.size(2), records[3] * MASK_BLOCK.value)
+    sizes = records[1], queries, keys, *strides
+    sum_up = Launch(PreparedLaunch(_sum_up, num_warps=4), math.prod(records[:4]), sizes, None)
+    return partial(_launch_with_mask, sum_up, attend, problem.additive)
 
 
-@Launcher
+def _launch_without_mask(attend: Launch, results: list[Tensor], *inputs: Tensor | None) -> None:
+    output, statistics = results
+    query, key, value, _, seeds = inputs
+    attend((output, statistics, query, None, seeds), (key, value, None))
+
+
+def _launch_with_mask(
+    sum_up: Launch, attend: Launch, additive: bool, results: list[Tensor], *inputs: Tensor | None
+) -> None:
+    output, statistics, summary = results
+    query, key, value, mask, seeds = inputs
+    sum_up((summary,), (mask,))
+    attend((output, statistics, query, summary, seeds), (key, value, mask if additive else None))
+
+
 @triton.jit(do_not_specialize=["heads", "queries"])
 def _sum_up(summary, mask, heads, queries, keys, mask_batch, mask_head, mask_row, mask_key):
     block, rows, columns = tl.program_id(0).to(tl.int64), tl.cdiv(queries, MASK_BLOCK), tl.cdiv(keys, MASK_BLOCK)

@@ -17,18 +17,18 @@ def stock_layout(call: backends.SDPAParams) -> int:
     return TOKENS_BEFORE_HEADS if backends.can_use_efficient_attention(call) else CONTIGUOUS
 
 
-def empty_as(tensor: Tensor, layout: int, device: str | None = None) -> Tensor:
+def empty_as(tensor: Tensor, layout: int) -> Tensor:
     """A result of the shape of ``tensor``, such as its gradient."""
     if layout == CONTIGUOUS:
-        return tensor.new_empty(tensor.shape, device=device)
+        return tensor.new_empty(tensor.shape)
     # The order of broadcast axes is open, and so is that of axes which overlap the last.
     _, head, row, _ = tensor.stride()
     if layout == AS_INPUT and head > 1 and row > 1:
-        result = torch.empty_like(tensor, device=device)
+        result = torch.empty_like(tensor)
         if result.stride(3) == 1:
             return result
     _, heads, tokens, width = tensor.shape
-    return tensor.new_empty_strided(tensor.shape, (tokens * heads * width, width, heads * width, 1), device=device)
+    return tensor.new_empty_strided(tensor.shape, (tokens * heads * width, width, heads * width, 1))
 
 
 def empty_output(query: Tensor, value: Tensor, layout: int) -> Tensor:
@@ -53,7 +53,10 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def readable(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
     """The copy engine repeats a row, but not a column. So a mask that is the same for all keys is one tile wide."""
-    if mask is None or mask.dtype == torch.bool:
+    if mask is None:
+        return None
+    mask = unexpanded(mask)
+    if mask.dtype == torch.bool:
         return mask
     if mask.size(3) < key.size(2):
         mask = _aligned_copy(mask, MOST_KEYS)

@@ -13,19 +13,13 @@ from lightning_det.kernels import scratch
 
 # Enough queries for efficient products, and few enough to leave out most of what the causal mask hides.
 _QUERIES = 512
-# The scores, their weights, and the weights' gradient.
-_SQUARES_HELD = 3
 
 
 def forward(
     output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> None:
-    for heads in _parts(query, key, value):
-        keys = _as_batch(key[heads])
-        values = _as_batch(value[heads])
-        for block, seen in _blocks(heads, query, key, causal):
-            weights = _weights(block, query, keys[:, seen], mask, causal, scale)
-            _write(output[block], weights @ values[:, seen])
+    for block, seen in _blocks(query, key, value, causal):
+        output[block] = _weights(block, query, key[seen], mask, causal, scale) @ value[seen]
 
 
 def backward(
@@ -33,62 +27,50 @@ def backward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float,
 ) -> None:  # fmt: skip
     """``grads`` are those of the query, the key, the value, and the mask if that is wanted."""
-    for heads in _parts(query, key, value):
-        keys = _as_batch(key[heads])
-        values = _as_batch(value[heads])
-        of_keys = keys.new_zeros(keys.shape)
-        of_values = values.new_zeros(values.shape)
-        for block, seen in _blocks(heads, query, key, causal):
-            weights = _weights(block, query, keys[:, seen], mask, causal, scale)
-            incoming = _as_batch(grad[block])
-            of_values[:, seen].baddbmm_(weights.mT, incoming)
-            pull = (incoming * _as_batch(output[block])).sum(2, keepdim=True)
-            of_scores = (incoming @ values[:, seen].mT).sub_(pull).mul_(weights)
-            of_keys[:, seen].baddbmm_(of_scores.mT, _as_batch(query[block]), alpha=scale)
-            _write(grads[0][block], (of_scores @ keys[:, seen]).mul_(scale))
-            if len(grads) > 3:
-                _write(grads[3][block][..., seen], of_scores)
-            del weights, of_scores  # before the next block's are made
-        _write(grads[1][heads], of_keys)
-        _write(grads[2][heads], of_values)
+    of_query, of_key, of_value = grads[:3]
+    of_key.zero_()
+    of_value.zero_()
+    for block, seen in _blocks(query, key, value, causal):
+        weights = _weights(block, query, key[seen], mask, causal, scale)
+        of_value[seen].add_(weights.mT @ grad[block])
+        pull = (grad[block] * output[block]).sum(3, keepdim=True)
+        of_scores = (grad[block] @ value[seen].mT).sub_(pull).mul_(weights)
+        del weights
+        of_key[seen].add_(of_scores.mT @ query[block], alpha=scale)
+        torch.mul(of_scores @ key[seen], scale, out=of_query[block])
+        if len(grads) > 3:
+            grads[3][block][..., : of_scores.size(3)] = of_scores
+        del of_scores  # before the next block's are made
 
 
-def _parts(query: Tensor, key: Tensor, value: Tensor) -> list[scratch.Part]:
-    """The heads that are taken together. Each has its squares, and its keys and values with their gradients."""
-    elements_a_key = _SQUARES_HELD * min(query.size(2), _QUERIES) + 2 * (key.size(3) + value.size(3))
-    return scratch.parts(query.shape, (0, 1), elements_a_key * key.size(2) * query.itemsize, query, key, value)
+def _blocks(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Iterator[tuple[scratch.Part, scratch.Part]]:
+    """The index of each block of queries, and of the keys that it may see.
 
-
-def _blocks(heads: scratch.Part, query: Tensor, key: Tensor, causal: bool) -> Iterator[tuple[scratch.Part, slice]]:
-    """The index of each block of queries, and the keys that it may see."""
+    A block spans as many heads as the scratch allows, since a product with few results leaves most of the card idle.
+    """
+    queries = min(query.size(2), _QUERIES)
+    # A key has a row in two squares, or in one square and a gradient. A product may also copy its value.
+    elements_a_key = queries + max(queries, key.size(3)) + value.size(3)
     for first in range(0, query.size(2), _QUERIES):
         end = first + _QUERIES
-        yield (*heads, slice(first, end)), slice(end if causal else key.size(2))
+        keys = min(end, key.size(2)) if causal else key.size(2)
+        for heads in scratch.parts(query.shape, (0, 1), elements_a_key * keys * query.itemsize, query, key, value):
+            yield (*heads, slice(first, end)), (*heads, slice(keys))
 
 
 def _weights(
     block: scratch.Part, query: Tensor, keys: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
-    queries = query[block]
-    scores = _as_batch(queries * scale) @ keys.mT
+    scores = (query[block] * scale) @ keys.mT
     if causal:
         diagonal = scores[..., block[2].start :]
-        diagonal.masked_fill_(diagonal.new_ones(diagonal.shape[1:], dtype=torch.bool).triu_(1), -torch.inf)
+        diagonal.masked_fill_(diagonal.new_ones(diagonal.shape[2:], dtype=torch.bool).triu_(1), -torch.inf)
     if mask is None:
-        return scores.softmax(2)
+        return scores.softmax(3)
     terms = mask.expand(*query.shape[:3], -1)[block]
-    by_head = scores.unflatten(0, queries.shape[:2])
     if mask.dtype == torch.bool:
-        torch.where(terms, by_head, by_head.new_full((), -torch.inf), out=by_head)
+        torch.where(terms, scores, scores.new_full((), -torch.inf), out=scores)
     else:
-        by_head += terms
+        scores += terms
     # A query that sees no key gives zeros, as in PyTorch.
-    return scores.softmax(2).masked_fill_(scores.amax(2, keepdim=True) == -torch.inf, 0)
-
-
-def _as_batch(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, 1)
-
-
-def _write(target: Tensor, batch: Tensor) -> None:
-    target.copy_(batch.view(target.shape))
+    return scores.softmax(3).masked_fill_(scores.amax(3, keepdim=True) == -torch.inf, 0)
