@@ -1,77 +1,93 @@
-"""A stable counting sort of an index into few rows, in Triton. Importing this module imports Triton.
+"""A stable sort of an index in three launches, in Triton. Importing this module imports Triton.
 
-It gives what ``torch.sort`` gives and checks the index, in two launches. With few rows the sums are so quick that the
-host's time for a dozen launches would set the pace.
+It gives what ``torch.sort`` gives and checks the index, where the host's time for a dozen launches would set the pace.
+The first launch sorts each block of terms. The second finds the run that each row has in each block, and works out
+how far it must move. The third moves the runs.
 """
 
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from functools import partial
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_det.kernels.launcher import Launcher
+from lightning_det.kernels.launcher import PreparedLaunch
+from lightning_det.kernels.segments import SORTED_BLOCK
 
-# A program takes a block of terms, and places them a run at a time, one term a thread.
-_BLOCK = 2048
-_RUN = 64
-# The blocks whose counts are read together.
-_STRIP = 16
-_ANY = ["index", "stride", "terms", "rows"]
+# A term is sorted as one number, its *entry*: its row times the length of a block, plus its position in the block.
+_BLOCK = tl.constexpr(SORTED_BLOCK)
+_HALVINGS = tl.constexpr(SORTED_BLOCK.bit_length() - 1)
+# The runs that a program looks for: those of a few rows in all blocks.
+_RUNS = 1024
+_WARPS = 16
 
 
 def launch(offsets: Tensor, picks: Tensor, index: Tensor, rows: int) -> None:
-    terms, bins = index.numel(), max(1 << rows.bit_length(), 32)
-    blocks = -(-terms // _BLOCK)
-    counts = index.new_empty(blocks * bins, dtype=torch.int16)
-    shared = index.stride(0), terms, rows, bins, _BLOCK
-    _count(blocks, _RUN // 32, (counts, index), shared)
-    _place(blocks, _RUN // 32, (offsets, picks, counts, index), (*shared, _RUN, _STRIP))
+    terms = index.numel()
+    blocks = -(-terms // SORTED_BLOCK)
+    padded_blocks = max(1 << (blocks - 1).bit_length(), 16)
+    own_rows = _RUNS // padded_blocks
+    # The entries of all blocks, and then each run's shift.
+    tables = index.new_empty(blocks * (SORTED_BLOCK + rows), dtype=torch.int32)
+    sort_blocks, find_runs, move_runs = _prepare(index.get_device(), index.dtype, padded_blocks)
+    sort_blocks(blocks, (tables, index), index.stride(0), terms, rows)
+    find_runs(rows // own_rows + 1, (offsets, tables), blocks, rows, padded_blocks, own_rows)
+    move_runs(blocks, (picks, tables), rows)
 
 
-# Triton drops assertions unless it compiles for debugging.
-@partial(Launcher, debug=True, sanitize_overflow=False)
-@triton.jit(do_not_specialize=_ANY)
-def _count(counts, index, stride, terms, rows, BINS: tl.constexpr, BLOCK: tl.constexpr):
-    block = tl.program_id(0)
-    position = block * BLOCK + tl.arange(0, BLOCK)
-    keys = _keys_at(position, index, stride, terms, rows)
+@cache
+def _prepare(*compiled_in: object) -> tuple[PreparedLaunch, ...]:
+    return (
+        # Triton drops assertions unless it compiles for debugging.
+        PreparedLaunch(_sort_blocks, num_warps=_WARPS, debug=True, sanitize_overflow=False),
+        PreparedLaunch(_find_runs, num_warps=_WARPS),
+        PreparedLaunch(_move_runs, num_warps=_WARPS),
+    )
+
+
+@triton.jit(do_not_specialize=["index", "stride", "terms", "rows"])
+def _sort_blocks(tables, index, stride: tl.int64, terms, rows):
+    lane = tl.arange(0, _BLOCK)
+    position = tl.program_id(0) * _BLOCK + lane
+    # The last block is filled up with a key that sorts last.
+    keys = tl.load(index + position * stride, position < terms, rows)
     tl.device_assert((keys >= 0) & (keys < rows), "index out of bounds", position < terms)
-    tl.store(counts + block * BINS + tl.arange(0, BINS), tl.histogram(keys.to(tl.int32), BINS).to(tl.int16))
+    tl.store(tables + position, tl.sort(keys.to(tl.int32) * _BLOCK + lane))
 
 
-@Launcher
-@triton.jit(do_not_specialize=_ANY)
-def _place(
-    offsets, picks, counts, index, stride, terms, rows,
-    BINS: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, STRIP: tl.constexpr,
-):  # fmt: skip
-    block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
-    in_all, in_earlier = tl.zeros((STRIP, BINS), tl.int32), tl.zeros((STRIP, BINS), tl.int32)
-    for first in range(0, blocks, STRIP):
-        other = first + tl.arange(0, STRIP)[:, None]
-        strip = tl.load(counts + other * BINS + row[None, :], other < blocks, 0).to(tl.int32)
-        in_all += strip
-        in_earlier += tl.where(other < block, strip, 0)
-    lengths = tl.sum(in_all, 0)
-    starts = tl.cumsum(lengths, 0) - lengths
-    tl.store(offsets + row, starts, (row <= rows) & (block == 0))
-
-    # A term goes to its row's next free place, behind the run's earlier terms of that row.
-    free, lane = starts + tl.sum(in_earlier, 0), tl.arange(0, RUN)
-    for first in range(block * BLOCK, tl.minimum((block + 1) * BLOCK, terms), RUN):
-        keys = _keys_at(first + lane, index, stride, terms, rows).to(tl.int32)
-        ahead = (keys[:, None] == keys[None, :]) & (lane[:, None] < lane[None, :])
-        places = tl.gather(free, keys, 0) + tl.sum(ahead.to(tl.int32), 0)
-        tl.store(picks + places, first + lane, first + lane < terms)
-        free += tl.histogram(keys, BINS)
+@triton.jit(do_not_specialize=["offsets", "blocks", "rows"])
+def _find_runs(offsets, tables, blocks, rows, BLOCKS: tl.constexpr, ROWS: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    block = tl.arange(0, BLOCKS)[None, :]
+    entries = tables + block * _BLOCK
+    first = _count_below(entries, row * _BLOCK, block < blocks)
+    length = _count_below(entries, (row + 1) * _BLOCK, block < blocks) - first
+    offset = tl.sum(first, 1, keep_dims=True)
+    tl.store(offsets + row, offset, row <= rows)
+    place = offset + tl.cumsum(length, 1) - length
+    tl.store(tables + blocks * _BLOCK + row * blocks + block, place - first, (length > 0) & (row < rows))
 
 
 @triton.jit
-def _keys_at(position, index, stride, terms, rows):
-    """The last block is filled up with a key that sorts last."""
-    return tl.load(index + position.to(tl.int64) * stride, position < terms, rows)
+def _count_below(entries, bound, present):
+    """A binary search in each block that is present."""
+    count = tl.zeros((bound.shape[0], entries.shape[1]), tl.int32)
+    for halving in tl.static_range(_HALVINGS):
+        step = _BLOCK >> (halving + 1)
+        count += tl.where(tl.load(entries + count + step - 1, present, bound) < bound, step, 0)
+    return count + (tl.load(entries + count, present, bound) < bound).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["picks", "rows"])
+def _move_runs(picks, tables, rows):
+    block = tl.program_id(0)
+    blocks = tl.num_programs(0)
+    lane = tl.arange(0, _BLOCK)
+    entry = tl.load(tables + block * _BLOCK + lane)
+    row = entry // _BLOCK
+    shift = tl.load(tables + blocks * _BLOCK + row * blocks + block, row < rows)
+    tl.store(picks + shift + lane, block * _BLOCK + entry % _BLOCK, row < rows)

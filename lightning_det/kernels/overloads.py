@@ -11,13 +11,14 @@ Update = Callable[[Tensor], object]
 Plan = Callable[..., Update | None]
 
 _OVERLAPS_ITSELF = 1
+_share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def update_in_place(plan: Plan, target: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     if torch._debug_has_internal_overlap(target) == _OVERLAPS_ITSELF:
         return None
     shared = [arg for arg in args if isinstance(arg, Tensor) and _share_storage(arg, target)]
-    if any(_surely_overlap(arg, target) for arg in shared):
+    if shared and any(_surely_overlap(arg, target) for arg in shared):
         return None
     if (update := plan(target, *args, **kwargs)) is None:
         return None
@@ -71,10 +72,6 @@ def _write(name: str, target: Tensor, value: Tensor) -> Tensor:
             )
         target.resize_(value.shape)
     return target.copy_(value)
-
-
-def _share_storage(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def _surely_overlap(first: Tensor, second: Tensor) -> bool:

@@ -19,13 +19,14 @@ from lightning_det.kernels.segments import (
     accumulator,
     group,
     group_index,
+    group_lines,
     require_in_range,
     segment_add,
     segment_product,
     segment_sum,
     sorting_cost,
 )
-from lightning_det.kernels.small_sums import SmallSum, as_small_sum
+from lightning_det.kernels.small_sums import RowSum, as_row_sum
 
 # PyTorch's own sorted sum never visits the places that get no term, which pays in a large target that gets few.
 LARGE_TARGET = 1 << 24
@@ -49,8 +50,8 @@ class _Reduction(NamedTuple):
 
 @updates("scatter_add_", "scatter_add", "scatter_add.out")
 def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | None:
-    if small := as_small_sum(self, dim, index, src, True):
-        return partial(_add_small, small, dim, index, src)
+    if (call := as_row_sum(self, dim, index, src, True)) and (call.tiling or not _is_large(self)):
+        return partial(_add_rows, call, index, src)
     return scatter_reduce(self, dim, index, src, "sum")
 
 
@@ -92,8 +93,8 @@ def scatter_reduce(
 
 @updates("index_add_", "index_add", "index_add.out")
 def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex = 1) -> Update | None:
-    if alpha == 1 and (small := as_small_sum(self, dim, index, source, False)):
-        return partial(_add_small, small, dim, index, source)
+    if alpha == 1 and (call := as_row_sum(self, dim, index, source, False)) and (call.tiling or not _is_large(self)):
+        return partial(_add_rows, call, index, source)
     if (spread := _spread(self, dim, index, source)) is None or not spread.numel():
         return None
     dim %= spread.ndim
@@ -145,11 +146,12 @@ def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -
     return update
 
 
-def _add_small(small: SmallSum, dim: int, index: Tensor, source: Tensor, target: Tensor) -> None:
-    if not launched("small_sums_triton", target.device, target, index, source, small):
-        spread = index if index.ndim == source.ndim else _spread(target, dim, index, source)
-        assert spread is not None
-        reduce_into(target, dim % target.ndim, spread, source)
+def _add_rows(call: RowSum, index: Tensor, source: Tensor, target: Tensor) -> None:
+    if call.tiling and launched("small_sums_triton", target.device, target, index, source, call):
+        return
+    segments = group_index(index.as_strided((call.terms,), (call.index_stride,)), call.rows)
+    terms = source.as_strided((call.outer, call.terms, call.inner), (call.outer_stride, call.row_stride, 1))
+    segment_add(target.view(call.outer, call.rows, call.inner), segments, terms)
 
 
 def reduce_into(
@@ -180,6 +182,8 @@ def reduce_into(
 
 
 def _group_places(keys: Tensor, dim: int, places: list[int]) -> Segments:
+    if dim == keys.ndim - 1 and (segments := group_lines(keys, places[dim])):
+        return segments
     require_in_range(keys, places[dim])
     return group(_flat_places(keys, dim, places), math.prod(places))._replace(longest=keys.size(dim))
 
@@ -252,8 +256,13 @@ def _keys(index: Tensor, keyed: list[int]) -> Tensor:
     return index.as_strided([shape[d] for d in keyed], [strides[d] for d in keyed])
 
 
+def _is_large(target: Tensor) -> bool:
+    """Whether PyTorch's kernel can be the quicker one at all."""
+    return target.numel() * _ELEMENTS_A_VISIT > LARGE_TARGET
+
+
 def _stock_is_faster(self: Tensor, dim: int, index: Tensor) -> bool:
-    if self.numel() * _ELEMENTS_A_VISIT <= LARGE_TARGET:
+    if not _is_large(self):
         return False
     keyed = _keyed_dimensions(dim, index)
     terms, places = math.prod(index.size(d) for d in keyed), math.prod(self.size(d) for d in keyed)

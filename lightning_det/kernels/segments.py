@@ -17,11 +17,15 @@ from lightning_det.kernels.launching import launched
 
 PIECE = 256
 # Up to this many comparisons, which are made a block at a time, ranking groups an index soonest.
-_RANKED_PAIRS = 1 << 29
+_RANKED_PAIRS = 1 << 27
 RANKING_BLOCK = 512
-# Up to these sizes a counting sort groups an index sooner than a radix sort.
-_COUNTED_ROWS = 255
-_COUNTED_TERMS = 1 << 20
+# A longer index is sorted in blocks, and each row is looked up in each block. With more blocks, fewer of those searches
+# share their reads. Beyond this product of rows and blocks squared, PyTorch's radix sort is quicker.
+SORTED_BLOCK = 2048
+_SEARCHES = 1 << 28
+# Fewer blocks count as the first of these, which keeps a row's number within the 20 bits that a sorted term has for it.
+_FEWEST_BLOCKS = 32
+_MOST_BLOCKS = 512
 # Without Triton the terms are gathered into memory, at most about this many at a time.
 _GATHERED_ELEMENTS = 1 << 27
 _KEY_DTYPES = {dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
@@ -74,12 +78,28 @@ def group_index(index: Tensor, rows: int) -> Segments:
     return _group_by_sorting(index, rows)
 
 
+def group_lines(index: Tensor, places: int) -> Segments | None:
+    """For an index whose lines along the last axis each have ``places`` rows of their own. This also checks it.
+
+    It gives None where the lines are too long for one program, or Triton cannot run.
+    """
+    terms = index.size(-1)
+    if max(terms, places) > SORTED_BLOCK:
+        return None
+    lines = index.reshape(-1, terms)
+    offsets = index.new_empty(len(lines) * places + 1, dtype=torch.int64)
+    picks = index.new_empty(index.numel(), dtype=torch.int64)
+    done = launched("lines_triton", index.device, offsets, picks, lines, places)
+    return Segments(offsets, picks, None, terms) if done else None
+
+
 def _group_with_triton(index: Tensor, rows: int) -> Segments | None:
     """This also checks the index. It gives None where PyTorch's sort is faster, or Triton cannot run."""
     terms = index.numel()
+    blocks = max(-(-terms // SORTED_BLOCK), _FEWEST_BLOCKS)
     if (terms + rows) * max(terms, RANKING_BLOCK) <= _RANKED_PAIRS:
         module = "ranking_triton"
-    elif rows <= _COUNTED_ROWS and terms <= _COUNTED_TERMS:
+    elif blocks <= _MOST_BLOCKS and rows * blocks**2 <= _SEARCHES:
         module = "grouping_triton"
     else:
         return None

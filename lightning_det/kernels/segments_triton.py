@@ -33,6 +33,12 @@ class Tile(NamedTuple):
     warps: int
 
 
+# Sums along the last axis have one column. So the outer axis stands in for the columns, which share a segment's tables.
+_ALONG_LAST_AXIS = Tile(32, 8, 2, 1)
+# With longer segments than these, the terms of all running programs would then overflow the cache.
+_SHORT = 8
+
+
 def choose_tile(inner: int, longest: int, usual: int) -> Tile:
     if inner >= 64 and usual >= PIECE:  # Few programs, each bound by the latency of its loads.
         return Tile(1, 64, 16, 1)
@@ -45,7 +51,14 @@ def choose_tile(inner: int, longest: int, usual: int) -> Tile:
 def launch(target: Tensor, segments: Segments, source: Tensor, add: bool) -> None:
     outer, rows, inner = target.shape
     offsets, picks, weights, longest = segments
-    tile = choose_tile(inner, longest, picks.numel() // rows)
+    usual = picks.numel() // rows
+    if inner == 1 and usual <= _SHORT and outer >= _ALONG_LAST_AXIS.columns and rows >= _ALONG_LAST_AXIS.segments:
+        target = target.transpose(0, 2)
+        source = source.transpose(0, 2)
+        outer, rows, inner = target.shape
+        tile = _ALONG_LAST_AXIS
+    else:
+        tile = choose_tile(inner, longest, usual)
     blocks = -(-inner // tile.columns)
     tables, shared = (offsets, picks, weights, source), (*_strides(source), inner, *tile[:3])
 

@@ -1,7 +1,8 @@
-"""Small calls of ``scatter_add`` and ``index_add``, whose time would go into the host's checks, views and launches.
+"""Calls of ``scatter_add`` and ``index_add`` that add whole rows, where a small one's time would go into the host's
+checks, views and launches.
 
-Whether a call is small, and how its operands lie in memory, is worked out once for each shape. One launch then does
-all, with the bits of the segment sum.
+How the operands lie in memory, and whether the call is small, is worked out once for each shape. One launch then does
+all of a small call, with the bits of the segment sum.
 """
 
 import math
@@ -20,24 +21,37 @@ BLOCK = 2048
 _MOST_TERMS = 1 << 14
 _MOST_READS = 1 << 24
 _MOST_COLUMNS = 128
+_VECTOR = 4
+# A card runs about this many programs at once.
+_PROGRAMS_THAT_FILL = 256
 
 
-class SmallSum(NamedTuple):
+class Tiling(NamedTuple):
+    """A program owns every ``row_programs``-th row of the target, and every ``column_programs``-th tile of columns."""
+
+    rows: int
+    columns: int
+    row_programs: int
+    column_programs: int
+    # The elements that are read together. This divides the length and the strides of the rows.
+    vector: int
+
+
+class RowSum(NamedTuple):
     """The operands are seen as (outer, rows, inner) tensors. The target and the source's rows are contiguous."""
 
-    programs: int
-    # What a program owns of the target.
-    own_rows: int
-    columns: int
-    terms: int
+    outer: int
     rows: int
     inner: int
+    terms: int
     index_stride: int
     outer_stride: int
     row_stride: int
+    # None for a call that is too large for one launch.
+    tiling: Tiling | None
 
 
-def as_small_sum(target: Tensor, dim: int, index: Tensor, source: Tensor, spread: bool) -> SmallSum | None:
+def as_row_sum(target: Tensor, dim: int, index: Tensor, source: Tensor, spread: bool) -> RowSum | None:
     """None for any other call, a malformed one too. A ``spread`` index has the source's shape, as for ``scatter``."""
     device = target.get_device()
     if device < 0 or not device == index.get_device() == source.get_device() or not target.is_contiguous():
@@ -51,7 +65,7 @@ def as_small_sum(target: Tensor, dim: int, index: Tensor, source: Tensor, spread
 def _from_layouts(
     target: Sequence[int], dim: int, index: Sequence[int], index_strides: Sequence[int],
     source: Sequence[int], source_strides: Sequence[int], spread: bool,
-) -> SmallSum | None:  # fmt: skip
+) -> RowSum | None:  # fmt: skip
     if not -len(target) <= dim < len(target) or len(source) != len(target) or 0 in (*target, *source):
         return None
     dim %= len(target)
@@ -68,14 +82,27 @@ def _from_layouts(
 
     rows = target[dim]
     inner = math.prod(target[dim + 1 :])
-    # Enough programs to fill a card, and no more, since each reads the index.
-    own_rows = 4 if rows <= 512 else 8 if rows <= 2048 else 16
-    columns = min(1 << (inner - 1).bit_length(), _MOST_COLUMNS)
-    programs = math.prod(target[:dim]) * math.ceil(rows / own_rows) * math.ceil(inner / columns)
-    if terms > _MOST_TERMS or programs * max(terms, BLOCK) > _MOST_READS:
-        return None
+    outer = math.prod(target[:dim])
     index_stride = index_strides[dim if spread else 0]
-    return SmallSum(programs, own_rows, columns, terms, rows, inner, index_stride, outer_stride, source_strides[dim])
+    row_stride = source_strides[dim]
+    tiling = _tiling(outer, rows, inner, terms, math.gcd(inner, row_stride, outer_stride if outer > 1 else 0))
+    return RowSum(outer, rows, inner, terms, index_stride, outer_stride, row_stride, tiling)
+
+
+def _tiling(outer: int, rows: int, inner: int, terms: int, divisor: int) -> Tiling | None:
+    """Enough programs to fill a card, and no more, since each reads the index."""
+    own_rows = 4 if rows <= 512 else 8 if rows <= 2048 else 16
+    row_programs = _power_of_two(math.ceil(rows / own_rows))
+    columns = min(_power_of_two(inner), _MOST_COLUMNS)
+    column_tiles = math.ceil(inner / columns)
+    if terms > _MOST_TERMS or outer * row_programs * column_tiles * max(terms, BLOCK) > _MOST_READS:
+        return None
+    column_programs = min(math.ceil(_PROGRAMS_THAT_FILL / (outer * row_programs)), column_tiles)
+    return Tiling(own_rows, columns, row_programs, column_programs, 1 if divisor % _VECTOR else _VECTOR)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _merged_stride(shape: Sequence[int], strides: Sequence[int], axes: list[int]) -> int | None:

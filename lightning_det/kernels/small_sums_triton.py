@@ -1,7 +1,8 @@
 """A small segment sum in one launch, in Triton. Importing this module imports Triton.
 
 No program waits for another. Each reads the whole index, and sorts the terms of its own rows into the places that a
-stable sort of all would give them. Programs that own the same rows write the same numbers there.
+stable sort of all would give them. Programs that own the same rows write the same numbers there. Neighbouring rows
+belong to different programs, since an index often crowds into the first few.
 """
 
 # Triton reads annotations as its own types.
@@ -27,10 +28,14 @@ _IN_FLIGHT = tl.constexpr(64)
 _WARPS = 8
 
 
-def launch(target: Tensor, index: Tensor, source: Tensor, call: small_sums.SmallSum) -> None:
+def launch(target: Tensor, index: Tensor, source: Tensor, call: small_sums.RowSum) -> None:
+    assert call.tiling is not None
+    own_rows, columns, row_programs, column_programs, vector = call.tiling
     lists = index.new_empty(2 * call.terms, dtype=torch.int32)
-    run = _prepare(target.get_device(), target.dtype, index.dtype, call.own_rows, call.columns)
-    run(call.programs, (target, index, source, lists), *call[1:])
+    alignments = target.data_ptr() % 16, source.data_ptr() % 16
+    run = _prepare(target.get_device(), target.dtype, index.dtype, own_rows, columns, vector, alignments)
+    sizes = own_rows, columns, vector, row_programs.bit_length() - 1, column_programs, *call[1:-1]
+    run(call.outer * row_programs * column_programs, (target, index, source, lists), *sizes)
 
 
 @cache
@@ -39,53 +44,63 @@ def _prepare(*compiled_in: object) -> PreparedLaunch:
     return PreparedLaunch(_add, num_warps=_WARPS, debug=True, sanitize_overflow=False)
 
 
-_STRIDES = ["index_stride", "outer_stride", "row_stride"]
+_SIZES = ["row_bits", "column_programs", "rows", "inner", "terms", "index_stride", "outer_stride", "row_stride"]
 
 
-@triton.jit(do_not_specialize=["target", "index", "source", "lists", "terms", "rows", "inner", *_STRIDES])
+@triton.jit(do_not_specialize=["index", "lists", *_SIZES])
 def _add(
-    target, index, source, lists, ROWS: tl.constexpr, COLUMNS: tl.constexpr, terms, rows, inner,
-    index_stride: tl.int64, outer_stride: tl.int64, row_stride: tl.int64,
+    target, index, source, lists, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
+    row_bits, column_programs, rows, inner, terms, index_stride: tl.int64, outer_stride: tl.int64, row_stride: tl.int64,
 ):  # fmt: skip
-    column_blocks = tl.cdiv(inner, COLUMNS)
-    row_blocks = tl.cdiv(rows, ROWS)
-    column = tl.program_id(0) % column_blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    first_row = tl.program_id(0) // column_blocks % row_blocks * ROWS
-    batch = tl.program_id(0) // column_blocks // row_blocks
+    """The lowest ``row_bits`` bits of a row's number name the programs that own it."""
+    owner = _owner(tl.program_id(0) // column_programs, row_bits)
+    batch = tl.program_id(0) // column_programs >> row_bits
 
-    start, end = _select(lists, index, index_stride, terms, rows, first_row, ROWS)
+    start, end = _select(lists, index, index_stride, terms, rows, owner, row_bits, ROWS)
     tl.debug_barrier()
     picks = lists + terms
     starts, lengths = _sort_by_row(picks, lists, start, end, ROWS)
     tl.debug_barrier()
 
-    values = source + batch * outer_stride + column + tl.zeros((ROWS, 1), tl.int64)
-    total = _sum_rows(values, row_stride, column < inner, picks, starts[:, None], lengths[:, None], ROWS)
-    place = target + (batch * rows + first_row + tl.arange(0, ROWS)[:, None]) * inner + column
-    written = (lengths[:, None] > 0) & (column < inner)
-    total = tl.load(place, written, 0).to(total.dtype) + total
-    tl.store(place, total.to(target.dtype.element_ty), written)
+    # This changes no value, but tells the compiler what divides it.
+    inner = inner // VECTOR * VECTOR
+    source += batch * outer_stride // VECTOR * VECTOR
+    row_stride = row_stride // VECTOR * VECTOR
+    row = owner + (tl.arange(0, ROWS)[:, None] << row_bits)
+    for first in range(tl.program_id(0) % column_programs * COLUMNS, inner, column_programs * COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        place = target + (batch * rows + row) * inner + column
+        written = (lengths[:, None] > 0) & (column < inner)
+        values = source + column + tl.zeros((ROWS, 1), tl.int64)
+        total = _sum_rows(values, row_stride, column < inner, picks, starts[:, None], lengths[:, None], ROWS)
+        total = tl.load(place, written, 0).to(total.dtype) + total
+        tl.store(place, total.to(target.dtype.element_ty), written)
 
 
 @triton.jit
-def _select(selected, index, stride, terms, rows, first_row, ROWS: tl.constexpr):
+def _owner(row, row_bits):
+    return row & ((1 << row_bits) - 1)
+
+
+@triton.jit
+def _select(selected, index, stride, terms, rows, owner, row_bits, ROWS: tl.constexpr):
     """Lists the terms of the program's rows in their order, each with its row. Gives where the list starts and ends."""
     earlier = tl.zeros((_BLOCK,), tl.int32)
     in_range = tl.full((_BLOCK,), True, tl.int1)
     for first in range(0, terms, _BLOCK):
         position = first + tl.arange(0, _BLOCK)
-        keys = tl.load(index + position * stride, position < terms, rows - 1)
+        keys = tl.load(index + position * stride, position < terms, 0)
         in_range &= (keys >= 0) & (keys < rows)
-        earlier += (keys < first_row).to(tl.int32)
+        earlier += ((_owner(keys.to(tl.int32), row_bits) < owner) & (position < terms)).to(tl.int32)
     tl.device_assert(in_range, "index out of bounds")
     start = tl.sum(earlier)
     end = start
     for first in range(0, terms, _BLOCK):
         position = first + tl.arange(0, _BLOCK)
         keys = tl.load(index + position * stride, position < terms, -1)
-        own = (keys >= first_row) & (keys < tl.minimum(first_row + ROWS, rows))
-        entries = position * ROWS + keys.to(tl.int32) - first_row
-        tl.store(selected + end + tl.cumsum(own.to(tl.int32), 0) - 1, entries, own)
+        row = keys.to(tl.int32)
+        own = (_owner(row, row_bits) == owner) & (keys >= 0) & (keys < rows)
+        tl.store(selected + end + tl.cumsum(own.to(tl.int32), 0) - 1, position * ROWS + (row >> row_bits), own)
         end += tl.sum(own.to(tl.int32))
     return start, end
 

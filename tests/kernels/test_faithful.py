@@ -114,7 +114,7 @@ def seeded():
 
 @pytest.fixture
 def fits_any_card(monkeypatch):
-    """Attention's kernels and the small sum are not launched this way. `test_cards.py` has them."""
+    """Attention, the small sum and the sort in blocks are not launched this way. `test_cards.py` has them."""
     launchers = set()
     launch = Launcher.__call__
     monkeypatch.setattr(Launcher, "__call__", lambda self, *args: launchers.add(self) or launch(self, *args))

@@ -106,17 +106,23 @@ print(x.grad.sum().item())
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "9.0\n"
 
 
+ADDED = "index_add_(0, index, index.float())"
+SCALED = "index_add_(0, index, index.float(), alpha=2)"
+BY_LINES = "view(2, -1).scatter_add_(1, index.view(2, -1), index.float().view(2, -1))"
+
+
 @pytest.mark.parametrize(
-    ("rows", "terms", "bad"),
+    ("rows", "terms", "bad", "call"),
     [
-        *(pytest.param(4, 9000, bad, id=f"small {bad}") for bad in (4, -1, 1 << 32)),
-        *(pytest.param(4, 20_000, bad, id=f"ranked {bad}") for bad in (4, -1, 1 << 32)),
-        *(pytest.param(4, 90_000, bad, id=f"counted {bad}") for bad in (4, -1, 1 << 32)),
-        pytest.param(300, 90_000, 1 << 16, id="sorted"),
-        pytest.param(1 << 22, 2, -1, id="left to PyTorch"),
+        *(pytest.param(4, 9000, bad, ADDED, id=f"small {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(4, 9000, bad, SCALED, id=f"ranked {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(4, 90_000, bad, ADDED, id=f"in blocks {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(8, 600, bad, BY_LINES, id=f"by lines {bad}") for bad in (4, -1, 1 << 32)),
+        pytest.param(300_000, 90_000, 1 << 32, ADDED, id="sorted"),
+        pytest.param(1 << 22, 2, -1, ADDED, id="left to PyTorch"),
     ],
 )
-def test_bad_indices_raise(rows, terms, bad):
+def test_bad_indices_raise(rows, terms, bad, call):
     """Each way of grouping has its own check. A failed one ends the process's CUDA context."""
     program = f"""
 import torch
@@ -125,7 +131,7 @@ with deterministic_mode():
     index = torch.zeros({terms}, dtype=torch.long, device="cuda")
     for last in (3, {bad}):
         index[-1] = last
-        torch.zeros({rows}, device="cuda").index_add_(0, index, index.float()).cpu()
+        torch.zeros({rows}, device="cuda").{call}.cpu()
         print("accepted", last, flush=True)
 """
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

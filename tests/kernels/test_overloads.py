@@ -115,7 +115,7 @@ def test_inference_mode(device, replaced):
 def count_as_large(elements, monkeypatch):
     """No target that is really large belongs to a small sum."""
     monkeypatch.setattr(scatter, "LARGE_TARGET", elements)
-    monkeypatch.setattr(scatter, "as_small_sum", lambda *arguments: None)
+    monkeypatch.setattr(scatter, "as_row_sum", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(

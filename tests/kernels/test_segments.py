@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_det.kernels import launching, segments
-from lightning_det.kernels.segments import group, group_index, segment_add, segment_sum
+from lightning_det.kernels.segments import group, group_index, group_lines, segment_add, segment_sum
 
 LENGTHS = [0, 1, 255, 256, 257, 0, 3, 512, 3000, 70, 0]
 
@@ -57,12 +57,12 @@ def test_keys_survive_being_narrowed(rows, device, monkeypatch):
     assert (offsets[[0, 1, -2, -1]].tolist(), picks.tolist()) == ([0, 1, 1, 3], [2, 1, 3, 0])
 
 
-RANKED = [(1, 1), (7, 512), (100, 4097), (2000, 22_000), (1_000_000, 3)]
-COUNTED = [(1, 24_576), (31, 24_577), (32, 30_000), (254, 70_000), (255, 70_000)]
-SORTED = [(256, 30_000), (2_000_000, 3)]
+RANKED = [(1, 1), (7, 512), (100, 4097), (2000, 10_000), (250_000, 3)]
+IN_BLOCKS = [(1, 24_576), (31, 24_577), (2000, 12_000), (10_000, 100_000), (262_143, 600)]
+SORTED = [(300_000, 30_000), (2_000_000, 3)]
 
 
-@pytest.mark.parametrize(("rows", "terms"), RANKED + COUNTED + SORTED)
+@pytest.mark.parametrize(("rows", "terms"), RANKED + IN_BLOCKS + SORTED)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
 @pytest.mark.parametrize("grouping", [group, group_index])
 def test_an_index_is_grouped_in_its_order(grouping, rows, terms, dtype, device):
@@ -72,6 +72,39 @@ def test_an_index_is_grouped_in_its_order(grouping, rows, terms, dtype, device):
     assert picks.tolist() == np.argsort(index.cpu().numpy(), kind="stable").tolist()
     assert offsets.tolist() == [0, *index.bincount(minlength=rows)[:rows].cumsum(0).tolist()]
     assert not launching._triton_failed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "terms"), [(100, 1 << 20), (10_000, 300_000)])
+def test_the_longest_index_is_grouped_as_by_sorting(rows, terms):
+    index = (torch.rand(terms, device="cuda") ** 3 * rows).long().clamp(max=rows - 1)
+    found = segments._group_with_triton(index, rows)
+    assert all(map(torch.equal, found[:2], segments._group_by_sorting(index, rows)[:2]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("terms", "places"), [(1, 1), (4, 32), (128, 128), (100, 2048), (513, 7), (2048, 512)])
+def test_each_line_is_grouped_by_itself(terms, places):
+    index = (torch.rand(terms, 5, device="cuda") ** 2 * places).long().clamp(max=places - 1).T
+    among_all = index + places * torch.arange(5, device="cuda")[:, None]
+    expected = segments._group_by_sorting(among_all.flatten(), 5 * places)
+    assert all(map(torch.equal, group_lines(index, places)[:2], expected[:2]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_short_segments_along_the_last_axis_give_the_bits_of_the_cpu(dtype):
+    generator = torch.Generator().manual_seed(0)
+    keys = (torch.rand(3000, generator=generator) ** 6 * 1000).long()
+    source = torch.randn(19, 3000, 1, generator=generator).to(dtype)
+    found = []
+    for device in ("cpu", "cuda"):
+        grouped = group(keys.to(device), 1000)
+        total = segment_sum(grouped, source.to(device))
+        segment_add(total, grouped, source.flip(0).to(device))
+        found.append(total.cpu())
+    assert not launching._triton_failed
+    assert torch.equal(*found)
 
 
 @pytest.mark.gpu

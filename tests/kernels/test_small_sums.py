@@ -13,6 +13,7 @@ CALLS = {
     "even": ((1000, 64), 0, 10_000, 1),
     "long rows": ((1000, 64), 0, 16_000, 8),
     "wide": ((3300, 300), 0, 7000, 3),
+    "an odd width": ((3300, 301), 0, 7000, 1),
     "one row": ((1, 5), 0, 9000, 1),
     "a vector": ((15,), -1, 4097, 2),
     "one term": ((70, 3), 0, 1, 1),
@@ -85,7 +86,24 @@ def test_strided_and_unaligned_operands_are_read_where_they_lie(launches):
         index = torch.stack([index, index], 1).cuda()[:, 1]
         source = torch.nn.functional.pad(source, (1, 2)).cuda()[:, 1:-2]
         assert torch.equal(target.cuda().index_add(dim, index, source).cpu(), expected)
-    assert launches == ["small_sums_triton"] * 2
+        shifted = torch.cat([target.new_zeros(1), target.flatten()]).cuda()[1:].view_as(target)
+        assert torch.equal(shifted.index_add_(dim, index, source.contiguous()).cpu(), expected)
+        shifted = torch.cat([source.new_zeros(1), source.flatten()])[1:].view_as(source)
+        assert torch.equal(target.cuda().index_add(dim, index, shifted).cpu(), expected)
+    assert launches == ["small_sums_triton"] * 4
+
+
+@pytest.mark.gpu
+def test_a_longer_index_is_grouped_first(launches):
+    generator = torch.Generator().manual_seed(0)
+    target = torch.randn(2, 3000, 12, generator=generator)
+    source = torch.randn(2, 30_000, 20, generator=generator)
+    index = (torch.rand(30_000, generator=generator) ** 4 * 3000).long()
+    expected = segment_sum_on_the_cpu(target, 1, index, source[..., 3:15])
+    with deterministic_mode(fill_uninitialized_memory=True):
+        found = target.cuda().index_add(1, index.cuda(), source.cuda()[..., 3:15])
+    assert launches == ["grouping_triton", "segments_triton"]
+    assert torch.equal(found.cpu(), expected)
 
 
 @pytest.mark.gpu
@@ -108,7 +126,8 @@ def test_without_triton_the_bits_are_the_same(monkeypatch):
 
 def is_small(target, dim, index, source):
     layouts = index.shape, index.stride(), source.shape, source.stride()
-    return small_sums._from_layouts(target.shape, dim, *layouts, True) is not None
+    call = small_sums._from_layouts(target.shape, dim, *layouts, True)
+    return call is not None and call.tiling is not None
 
 
 def test_no_target_is_small_that_pytorchs_kernel_should_get():
