@@ -4,6 +4,9 @@ A resume repeats the steps after its save. Their checkpoints must get the names 
 beside the killed job's files, which the script would then load.
 """
 
+import os
+import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +33,30 @@ class Claims:
             with suppress(OSError):  # at worst, a later start gives the file another name
                 files.write_json(self._path, {"paths": self._ever})
 
+    def link_into(self, folder: str, earlier_folder: str, paths: Iterable[str]) -> dict[str, str]:
+        """Gives the run's checkpoints in an earlier start's folder a second name in this one's, and returns those.
+
+        `paths` has further ones than were claimed. A file that cannot be linked is left out. Only rank 0 comes here.
+        """
+        links = {}
+        for path in dict.fromkeys([*self.made, *paths]):
+            if Path(path).is_relative_to(earlier_folder) and os.path.lexists(path):
+                link = Path(folder) / Path(path).relative_to(earlier_folder)
+                with suppress(OSError):
+                    _link(Path(path), link)
+                    links[path] = os.fspath(link)
+        self.made += [link for link in links.values() if link not in self.made]
+        return links
+
     def forget(self) -> None:
         self._ever = []
         self._path.unlink(missing_ok=True)
+
+
+def _link(checkpoint: Path, link: Path) -> None:
+    """A hard link takes no room, and leaves the earlier folder as it is. A sharded checkpoint is a folder."""
+    if checkpoint.is_dir() and not checkpoint.is_symlink():
+        shutil.copytree(checkpoint, link, copy_function=os.link)
+    elif not (os.path.lexists(link) and os.path.samestat(link.lstat(), checkpoint.lstat())):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        os.link(checkpoint, link, follow_symlinks=False)

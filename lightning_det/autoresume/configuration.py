@@ -1,5 +1,6 @@
 """What tells one fit from another. The folder gets digests alone, since an argument may be a secret."""
 
+import ast
 import hashlib
 import sys
 from collections.abc import Iterable, Mapping, Sized
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_det.autoresume import files
 from lightning_det.autoresume.errors import FolderError
@@ -23,15 +24,23 @@ Described = dict[str, Any]
 _ARGUMENTS = sys.argv[1:]  # before the script can rewrite them
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+def _digests(described: Described) -> dict[str, str]:
+    return {name: hashlib.sha256(ascii(value).encode()).hexdigest()[:32] for name, value in described.items()}
 
 
 @cache
-def _text_of_script() -> bytes | None:
+def _code_of_script() -> str | None:
     """It is read once, since the file may be edited between two fits. A notebook has none."""
     path = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-    return path.read_bytes() if path.is_file() else None
+    return code_in(path.read_bytes()) if path.is_file() else None
+
+
+def code_in(script: bytes) -> str:
+    """Without its comments and layout."""
+    try:
+        return ast.unparse(ast.parse(script))
+    except (SyntaxError, ValueError):  # it is compiled, or being edited
+        return script.hex()
 
 
 def _seed() -> int | None:
@@ -40,7 +49,7 @@ def _seed() -> int | None:
 
 
 def of_program(*, with_arguments: bool) -> Described:
-    described: Described = {"the script's text": _text_of_script(), "the seed": _seed()}
+    described: Described = {"the script's code": _code_of_script(), "the seed": _seed()}
     return described | ({"the script's arguments": _ARGUMENTS} if with_arguments else {})
 
 
@@ -68,15 +77,24 @@ def of_data(dataset: Any, sampler: Any = None) -> Described:
     return {"the data": (size, None if _seed() is None else fingerprint(parts))}
 
 
+def of_attributes(owner: object, prefix: str) -> Described:
+    """Its whole numbers and its datasets, such as a fold's number and rows. A float may be a clock's reading."""
+    attributes = vars(owner)
+    numbers = numbers_in({name: value for name, value in attributes.items() if type(value) is int}, prefix)
+    return numbers | {prefix + name: of_data(value) for name, value in attributes.items() if isinstance(value, Dataset)}
+
+
 def of_optimizers(optimizers: Iterable[Any]) -> Described:
-    groups = [(type(each).__name__, [numbers_in(group) for group in each.param_groups]) for each in optimizers]
-    return {"the optimizers": groups}
+    """By their constructors' arguments, since a callback that unfreezes layers changes the groups of a resume."""
+    return {"the optimizers": [(type(each).__name__, numbers_in(getattr(each, "defaults", {}))) for each in optimizers]}
 
 
 def numbers_in(settings: Mapping[Any, Any], prefix: str = "") -> Described:
-    """Text is left out: it often names a place or a time, which each start has anew."""
+    """Text is left out, as it often names a place or a time. So is a count of workers, which may go by the node."""
     found: Described = {}
     for key, value in settings.items():
+        if str(key).endswith("workers"):
+            continue
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{key}.")
         elif isinstance(value, Real):
@@ -95,7 +113,7 @@ class Configuration:
         self.is_other = False  # than that of an earlier start, which had saved nothing
 
     def add(self, stage: str, described: Described, *, has_saves: bool) -> None:
-        own = {name: _digest(value) for name, value in described.items()}
+        own = _digests(described)
         self._own[stage] = own
         if not self._path.exists():
             return
@@ -110,6 +128,9 @@ class Configuration:
                 f"{self._path.parent} holds a fit of another script or configuration: {cause}. Nothing in it was "
                 f"changed. Give this job its own folder. Or, to go on with that fit all the same, delete {self._path}."
             )
+
+    def is_stored(self, stage: str, described: Described) -> bool:
+        return (files.read_json(self._path) or {}).get(stage) == _digests(described)
 
     def write(self) -> None:
         contents = {"version": VERSION, **self._own}

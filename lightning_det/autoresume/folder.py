@@ -2,13 +2,13 @@
 
 import errno
 import os
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_det.autoresume import variables
+from lightning_det.autoresume.counting import FitCount
 from lightning_det.autoresume.errors import FolderError
 from lightning_det.core.messages import Messages
 
@@ -16,21 +16,31 @@ _folders: dict[str, "Folder"] = {}
 
 
 class Folder:
-    def __init__(self, path: str, fits_passed: torch.Tensor) -> None:
+    def __init__(self, path: str, count: FitCount) -> None:
         self.path = Path(path)
         self.is_in_fit = False
-        self._fits_passed = fits_passed  # in shared memory, as each fit may run in ranks that are spawned for it
+        self.count = count
         self._lock: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_adopt, (str(self.path), self._fits_passed)) if get_spawning_popen() else (folder_at, (self.path,))
+        return (_adopt, (str(self.path), self.count)) if get_spawning_popen() else (folder_at, (self.path,))
 
     @property
     def next_fit(self) -> Path:
-        return self.path / f"fit-{int(self._fits_passed)}"
+        return self._fit(self.count.next)
 
-    def pass_fit(self) -> None:
-        self._fits_passed += 1
+    def _fit(self, number: int) -> Path:
+        return self.path / f"fit-{number}"
+
+    def choose_fit(self, is_described: Callable[[Path], bool]) -> Path:
+        """The next one, unless only a later one answers the description: a script may pass over what it has done."""
+        number = self.count.next
+        while self._fit(number).is_dir():
+            if is_described(self._fit(number)):
+                self.count.go_to(number)
+                break
+            number += 1
+        return self.next_fit
 
     def lock(self, messages: Messages) -> None:
         """The system releases this kind of lock when its process dies, and a loader's workers do not inherit it."""
@@ -60,13 +70,9 @@ class Folder:
 def folder_at(path: str | os.PathLike[str]) -> Folder:
     """A process has one object for each folder."""
     real = os.path.realpath(path)
-    return _folders.get(real) or _adopt(real, torch.zeros((), dtype=torch.int64, device="cpu").share_memory_())
+    return _folders.get(real) or _adopt(real, FitCount(Path(real)))
 
 
-def has_saves(path: str) -> bool:
-    return any(Path(path).glob("fit-*/*-step-*.ckpt"))
-
-
-def _adopt(path: str, fits_passed: torch.Tensor) -> Folder:
-    _folders[path] = Folder(path, fits_passed)
+def _adopt(path: str, count: FitCount) -> Folder:
+    _folders[path] = Folder(path, count)
     return _folders[path]

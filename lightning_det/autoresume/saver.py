@@ -13,12 +13,15 @@ saver.close()
 All ranks make each call. Rank 0 alone works on the folder, and tells the others.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lightning_det.autoresume import variables
 from lightning_det.autoresume.configuration import Configuration, Described, of_program
+from lightning_det.autoresume.entropy import keep_seeds
 from lightning_det.autoresume.errors import FolderError
 from lightning_det.autoresume.saves import Save, Saves
 from lightning_det.autoresume.schedule import Schedule
@@ -37,20 +40,29 @@ class Saver:
         self._is_by_command = settings.is_by_command
         self._ranks = ranks
         self._messages = messages
-        self.path = ranks.broadcast(self._folder.next_fit)
+        self._go_to(ranks.broadcast(self._folder.next_fit))
         self.schedule = Schedule(settings.interval, ranks)
         self.resumed: Save | None = None
-        self._saves = Saves(self.path)
-        self._configuration = Configuration(self.path)
         self._latest: Save | None = None
+        self._seeds: list[str | None] = []
         self._failure: str | None = None  # of this rank, in the save that is under way
         self._is_open = False
         self._has_ended = False
+
+    def _go_to(self, fit: Path) -> None:
+        self.path = fit
+        self._saves = Saves(fit)
+        self._configuration = Configuration(fit)
 
     @property
     def has_stopped_for_good(self) -> bool:
         """Whether the script has ended this fit before its limit, in an earlier start."""
         return self.resumed is not None and self.resumed.is_final and self.resumed.notes["is_early"]
+
+    @property
+    def has_saves(self) -> bool:
+        """Only rank 0 knows."""
+        return bool(self._saves.checkpoints())
 
     def _on_first_rank(self, action: Callable[[], T]) -> T:
         """Gives its result on all ranks, or raises its error on all."""
@@ -72,7 +84,9 @@ class Saver:
         self._folder.is_in_fit = True
         self._is_open = True
         self._on_first_rank(lambda: self._folder.lock(self._messages))
-        self.expect("program", of_program(with_arguments=self._is_by_command) | described)
+        described = of_program(with_arguments=self._is_by_command) | described
+        self._go_to(self._on_first_rank(lambda: self._choose_fit(described)))
+        self.expect("program", described)
         self.resumed, damaged = self._on_first_rank(self._saves.latest_whole)
         self._latest = self.resumed
         instead = f"goes on from {self.resumed.path}" if self.resumed else "starts anew, as there is no earlier save"
@@ -84,17 +98,23 @@ class Saver:
             )
         return self.resumed
 
+    def _choose_fit(self, described: Described) -> Path:
+        return self._folder.choose_fit(lambda fit: Configuration(fit).is_stored("program", described))
+
     def expect(self, stage: str, described: Described) -> None:
         """Raises if the folder has saves of a fit that was described otherwise."""
-        self._on_first_rank(
-            lambda: self._configuration.add(stage, described, has_saves=bool(self._saves.checkpoints()))
-        )
+        self._on_first_rank(lambda: self._configuration.add(stage, described, has_saves=self.has_saves))
 
     def begin(self) -> None:
         """Called when the fit is fully described. Nothing in the folder is changed before."""
+        self._seeds = self._ranks.exchange(os.environ.get(variables.SEED))
         if self._ranks.rank == 0:
             with suppress(OSError):  # each save tries again, and warns
-                self._configuration.write()
+                self._write_description()
+
+    def _write_description(self) -> None:
+        self._configuration.write()
+        keep_seeds(self._folder.path, self._seeds)
 
     @property
     def replaces_other_fit(self) -> bool:
@@ -131,7 +151,7 @@ class Saver:
             self._failure = repr(error)
 
     def _new_draft(self) -> Path:
-        self._configuration.write()
+        self._write_description()
         return self._saves.new_draft()
 
     def _commit(self, written: Path, step: int, notes: dict[str, Any], is_final: bool) -> None:
@@ -157,7 +177,7 @@ class Saver:
         self.schedule.close()
         self._folder.is_in_fit = False
         if self._ranks.rank == 0 and (self._has_ended or self._is_by_command):
-            self._folder.pass_fit()
+            self._folder.count.pass_fit(has_finished=self._has_ended)
         if not self._is_by_command:
             self._folder.unlock()
 

@@ -115,7 +115,7 @@ class Parts:
         root = self.host.default_ledger_root()
         if self.options.ledger_dir or root is None:
             return Store(self.options.ledger_dir or DEFAULT_FOLDER)
-        return Store(os.path.join(root, DEFAULT_FOLDER), is_default=True)
+        return Store(os.path.join(root, DEFAULT_FOLDER))
 
     def _list_components(self) -> None:
         """All that any checkpoint holds beside the host's own state, in the order of restoring."""

@@ -41,6 +41,11 @@ class Reporting:
         self.evidence.expects_differences = True
         self._messages.warn(f"{text}.")
 
+    def expect_no_steps(self) -> None:
+        """For a job's fit that had finished. It is only loaded, so there is no step for `require` to ask proof of."""
+        if self._options.require:
+            self._options = replace(self._options, require="restored")
+
     def add_finding(self, finding: Finding) -> None:
         """Warns once of each sort of difference. One that stops the run is kept in `raised`."""
         evidence = self.evidence

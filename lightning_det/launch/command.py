@@ -1,6 +1,7 @@
 """Replaces this process by the user's command, so that signals, output and the exit status are the command's own."""
 
 import os
+import secrets
 import shlex
 import signal
 import sys
@@ -21,6 +22,7 @@ def run(folder: str, every: str | None, command: list[str]) -> int:
     environment[variables.FOLDER] = folder
     environment[variables.INTERVAL] = every or ""
     environment[variables.PROCESS] = str(os.getpid())
+    environment[variables.START] = secrets.token_hex(8)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)

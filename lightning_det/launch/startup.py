@@ -3,12 +3,14 @@
 import atexit
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
+from pathlib import Path
 
 from _lightning_det_entry import JOB_VARIABLE
 from lightning_det import imports, namespaces
 from lightning_det.autoresume import variables
+from lightning_det.autoresume.entropy import seed_process
 from lightning_det.ledger.text import plain
 
 
@@ -18,6 +20,8 @@ def prepare_process() -> None:
     folder = os.environ.get(variables.FOLDER)
     if not folder:
         return
+    with suppress(OSError):  # the fit will name what is wrong with the folder
+        seed_process(Path(folder))
     namespaces.when_imported(lambda _: _join_lightning())
     imports.when_imported("transformers.trainer", lambda *_: _join_transformers(), ExitStack())
     atexit.register(_say_if_unused, folder, os.environ.get(variables.PROCESS))

@@ -71,8 +71,7 @@ def without_password(url: str) -> str:
 class Store:
     """`location` is a path or an fsspec URL. With `fs`, which no URL may describe, that is not opened."""
 
-    def __init__(self, location: str | os.PathLike[str], *, is_default: bool = False, fs: Any = None) -> None:
-        self._is_default = is_default
+    def __init__(self, location: str | os.PathLike[str], *, fs: Any = None) -> None:
         self._location = _CACHES.sub("", os.fspath(location))
         self._fs = fs
         self._server: servers.Server | None = None
@@ -98,10 +97,10 @@ class Store:
     def holding(self, segment: Segment, checkpoint: Any) -> "Store":
         """The store that has the segment.
 
-        Some launchers give each job a new root folder. The default ledger then lies in a folder above the checkpoint.
+        A job may have a new root folder, or one for `autoresume`. The earlier ledger then lies above the checkpoint.
         """
         name = Path(self.root).name
-        if (self._is_default or name == PRIVATE_FOLDER) and self.is_local and checkpoint:
+        if name in (DEFAULT_FOLDER, PRIVATE_FOLDER) and self.is_local and checkpoint:
             for folder in (Path(self.root).parent, *Path(checkpoint).absolute().parents):
                 if os.path.isdir(folder / name / segment.run / segment.name):
                     return Store(folder / name)

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning_det.autoresume import variables
-from lightning_det.autoresume.folder import folder_at, has_saves
-from lightning_det.namespaces import when_imported
+from lightning_det.autoresume.folder import folder_at
 from lightning_det.trainer.callback import Deterministic
-from lightning_det.trainer.internals.csv_rows import append_to_existing_files
 from lightning_det.trainer.internals.interception import intercept
 from lightning_det.trainer.listeners import before_checkpointers, callbacks_of
 
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
 def add_callback_to_each_fit() -> None:
     intercept("build", _build)
     intercept("attach callbacks", _attach_callbacks)
-    if has_saves(os.environ[variables.FOLDER]):
-        when_imported(append_to_existing_files)
 
 
 def _build(trainer: "Trainer", original: Callable[..., None], *arguments: Any) -> None:

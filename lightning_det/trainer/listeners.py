@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from lightning_det.objects.owners import is_from
 from lightning_det.trainer.namespaces import is_a
 
 if TYPE_CHECKING:
@@ -37,6 +38,12 @@ def is_checkpointer(callback: object) -> bool:
     return is_a(callback, "callbacks.Checkpoint")
 
 
+def is_config_saver(callback: object) -> bool:
+    """Whether it is the one that LightningCLI puts behind the script's own callbacks."""
+    return is_from(("lightning", "pytorch_lightning"), "SaveConfigCallback", callback)
+
+
 def before_checkpointers(callbacks: list[Any]) -> int:
-    """The place at which Lightning would have put one more callback."""
-    return next((number for number, item in enumerate(callbacks) if is_checkpointer(item)), len(callbacks))
+    """The place at which Lightning would have put one more of the script's callbacks."""
+    later = (number for number, item in enumerate(callbacks) if is_checkpointer(item) or is_config_saver(item))
+    return next(later, len(callbacks))

@@ -14,7 +14,7 @@ from lightning_det.autoresume.settings import Settings
 from lightning_det.core.messages import Messages
 from lightning_det.core.run import Run
 from lightning_det.objects.shadowing import overriding, shadowed
-from lightning_det.state.stateful import Point
+from lightning_det.transformers.checkpoints import entry_of
 from lightning_det.transformers.folders import write_entry
 from lightning_det.transformers.host import ranks_of
 
@@ -48,6 +48,8 @@ class Autoresume:
 
     def on_train_begin(self, run: Run) -> None:
         self._run = run
+        if self.saver.resumed and self.saver.resumed.is_final:
+            run.reporting.expect_no_steps()
         self._began_at = time.time() - self._seconds_of_earlier_starts
         self.saver.schedule.start(self._trainer.state.global_step, run.stops)
 
@@ -93,7 +95,7 @@ class Autoresume:
         path = draft / f"checkpoint-{trainer.state.global_step}"
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled  # then ranks wait for each other
         with self._run.rngs_preserved():
-            entry = self._run.entry(Point())
+            entry = entry_of(self._run)
             with (
                 nullcontext() if is_sharded else self.saver.writing(),
                 overriding(trainer, _get_output_dir=lambda *_, **__: os.fspath(draft)),

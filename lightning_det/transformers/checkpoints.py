@@ -32,6 +32,11 @@ def why_not_exact(trainer: "Trainer", entry: Entry | None) -> str | None:
     return entry["inexact"] or "; ".join(changes({name: saved[name] for name in batching}, batching)) or None
 
 
+def entry_of(run: Run, *, flaw: str | None = None, whole_on_each_rank: bool = False) -> Entry:
+    """The Trainer clears only its model's gradients. Those of other parameters go on into the next step."""
+    return run.entry(Point(flaw=flaw, is_accumulating=True), whole_on_each_rank=whole_on_each_rank)
+
+
 class Checkpoints:
     def __init__(self, trainer: "Trainer", run: Run, host: TransformersHost) -> None:
         self._trainer = trainer
@@ -104,9 +109,7 @@ class Checkpoints:
         return control
 
     def _entry(self) -> Entry:
-        # The Trainer clears only its model's gradients. Those of other parameters go on into the next step.
-        point = Point(flaw=self._flaw, is_accumulating=True)
-        return self._run.entry(point, whole_on_each_rank=self._trainer.args.save_on_each_node)
+        return entry_of(self._run, flaw=self._flaw, whole_on_each_rank=self._trainer.args.save_on_each_node)
 
     def _write(self, entry: Entry) -> None:
         if self._folder and self._trainer.args.should_save and os.path.isdir(self._folder):  # a hook may have moved it

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_det import Deterministic
-from lightning_det.autoresume import folder
+from lightning_det.autoresume import configuration, folder
 from tests.support.namespace import pl
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
@@ -69,6 +69,7 @@ def digest(module):
 def start_again(seed=1):
     """As a new process would begin."""
     folder._folders.clear()
+    configuration._code_of_script = lambda: None  # under `python -m pytest`, a test's children have no main script
     pl.seed_everything(seed, verbose=False)
 
 

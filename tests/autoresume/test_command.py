@@ -1,19 +1,25 @@
 """`lightning-det run` around real commands."""
 
 import csv
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from lightning_det.autoresume import variables
+from lightning_det.autoresume.entropy import keep_seeds
 from lightning_det.cli import main
 from tests.autoresume.commands import RUN, SCRIPT, results_in, steps_in, to_its_end, until_step
-from tests.support.processes import finish, free_port, kill_tree, start
+from tests.autoresume.program import Killed, fit, kill, start_again
+from tests.support.processes import Job, finish, free_port, kill_tree, start
 
 
 def test_output_input_and_the_exit_status_pass_through(tmp_path):
@@ -71,7 +77,7 @@ def test_a_live_job_and_another_script_are_refused(tmp_path):
     assert process.wait(60) == 143
     script.write_text(script.read_text().replace("batch.cos()", "batch.sin()"))
     output = to_its_end(tmp_path, sys.executable, script, 1, 1000, "auto", succeeds=False)
-    assert "it differs in the script's text, the script's arguments." in output
+    assert "it differs in the script's code, the script's arguments." in output
 
 
 @pytest.mark.slow
@@ -85,6 +91,59 @@ def test_a_finished_script_prints_the_same_and_keeps_its_logs(tmp_path):
     again = to_its_end(tmp_path, sys.executable, SCRIPT, 1, 2)
     assert (results_in(again), steps_in(again), losses()) == (results_in(first), [], logged)
     assert len(logged) == 2 and "nothing was saved" not in first
+
+
+def _script_of_a_command(root, start, *data, killed_at=None):
+    os.environ.update({variables.FOLDER: str(root / "job"), variables.START: start})
+    start_again()
+    try:
+        return [len(fit(root, data=each, max_epochs=1, at=(killed_at, kill)).steps) for each in data]
+    except Killed:
+        return None
+
+
+def test_the_scripts_of_one_command_count_their_fits_together(tmp_path):
+    def script(start, *data, killed_at=None):
+        return Job(1, partial(_script_of_a_command, killed_at=killed_at), tmp_path, start, *data).results()[0]
+
+    assert script("first", 0, 1) == [5, 5]
+    assert script("first", 2, killed_at=4) is None
+    assert script("first", 2) == [2], "a launcher has started the script again"
+    assert [script("second", 0, 1), script("second", 2), script("second", 2)] == [[0, 0], [0], [5]]
+
+
+DRAWS = """
+import os, pathlib, random, sys, numpy, torch
+from lightning_det.autoresume import entropy, variables
+print(random.random(), numpy.random.rand(), torch.rand(1).item())
+if sys.argv[1] == "trains":
+    entropy.keep_seeds(pathlib.Path(os.environ[variables.FOLDER]), [os.environ[variables.SEED]])
+"""
+
+
+@pytest.mark.slow
+def test_only_a_process_that_trains_draws_as_in_its_first_start(tmp_path):
+    def draws(role, rank="0"):
+        command = [*RUN, tmp_path, "--", sys.executable, "-c", DRAWS, role]
+        return subprocess.check_output(command, env=os.environ | {"RANK": rank}, text=True).split()
+
+    first = draws("trains")
+    assert draws("trains") == first
+    assert len({*first, *draws("trains", rank="1"), *draws("helps"), *draws("helps")}) == 12
+
+
+def test_ranks_that_look_alike_at_their_start_keep_no_seed(tmp_path):
+    keep_seeds(tmp_path, ["alike 1", "alike 2", "parent 3", "parent 3", None])
+    assert json.loads((tmp_path / "seeds.json").read_text()) == {"parent": 3}
+
+
+@pytest.mark.slow
+def test_a_script_without_a_seed_keeps_its_split(tmp_path):
+    text = SCRIPT.read_text().replace("pl.seed_everything(3)", "print('Rows', torch.randperm(96).tolist())")
+    (tmp_path / "train.py").write_text(text)
+    outputs = [to_its_end(tmp_path, sys.executable, "train.py", 1, 1) for _ in range(2)]
+    first, again = (re.findall("Rows.*", output) for output in outputs)
+    assert first and first == again and not steps_in(outputs[1])
 
 
 def launchers():
@@ -112,11 +171,11 @@ def test_it_goes_on_in_the_second_fit_under_a_launcher(tmp_path, launcher):
 @pytest.mark.slurm
 @pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs SLURM")
 def test_a_requeued_job_goes_on_inside_srun(tmp_path):
-    whole = results_in(to_its_end(tmp_path / "whole", sys.executable, SCRIPT, 2, 20))
+    whole = results_in(to_its_end(tmp_path / "whole", sys.executable, SCRIPT, 2, 4))
     (root := tmp_path / "requeued").mkdir()
     isolated = ["unshare", "--net", "--uts", "--pid", "--kill-child", "--mount-proc", "sh"]
     cluster = Path(__file__).parents[1] / "strategies" / "one_node_slurm.sh"
-    command = (*RUN, "job", "--", sys.executable, SCRIPT, 2, 20)
+    command = (*RUN, "job", "--", sys.executable, SCRIPT, 2, 4)
     process = start(*isolated, cluster, *command, cwd=root, SECONDS_A_STEP="0.1")
     while process.poll() is None and not ((root / "job.log").exists() and steps_in((root / "job.log").read_text())):
         time.sleep(0.1)
@@ -124,4 +183,4 @@ def test_a_requeued_job_goes_on_inside_srun(tmp_path):
         (root / name).touch()
     output = finish(process)
     assert "Restarts=1" in output and results_in(output) == whole, output
-    assert len(steps_in(output)) == 2 * 20 * 12
+    assert len(steps_in(output)) == 2 * 4 * 12

@@ -1,7 +1,10 @@
 """What a script sees after a new start: in the middle of a fit, after its end, and with several fits."""
 
+import csv
+import importlib
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +27,7 @@ from tests.autoresume.program import (
     started,
 )
 from tests.support.namespace import pl
+from tests.support.signals import slurm_variables
 
 ModelCheckpoint = pl.callbacks.ModelCheckpoint
 
@@ -68,6 +72,18 @@ def test_a_stop_saves_and_does_not_look_finished(tmp_path, whole, number, status
     assert ended.value.code == status
     assert (again.weights, again.steps) == (whole.weights, list(range(step + 1, 20)))
     assert again.trainer.callback_metrics == whole.trainer.callback_metrics
+
+
+@pytest.mark.parametrize("further_steps", [0, 2])
+def test_a_later_fit_does_not_go_on_from_the_requeue_of_an_earlier_one(tmp_path, whole, further_steps):
+    os.environ.update(slurm_variables(tmp_path))
+    requeue = AtStep(6, lambda _: signal.raise_signal(signal.SIGUSR1))
+    arguments = {"every": "1h", "options": {"steps_after_stop": further_steps}}
+    killed(tmp_path, requeue, step=12, **arguments)
+    assert (tmp_path / "scontrol.called").exists()
+    again = started(tmp_path, **arguments)
+    assert (again.weights, again.steps[0], again.report.status) == (whole.weights, 7, "verified")
+    assert fit(tmp_path).steps[0] == 0
 
 
 def test_a_fit_that_the_script_stops_at_a_signal_is_only_paused(tmp_path, whole):
@@ -136,33 +152,142 @@ def test_several_fits_go_on_in_the_right_one(tmp_path, same_trainer):
     assert script(tmp_path / "job") == (weights, [0, 0, 0])
 
 
-def test_a_finished_fit_is_not_taken_for_another_fold(tmp_path):
-    """As when a script passes over the folds whose results it has."""
+class Fold(pl.LightningDataModule):
+    def __init__(self, rows, num_workers=0):
+        super().__init__()
+        self.rows = Subset(loader().dataset, rows)
+        self.num_workers = num_workers
 
-    def fold(rows):
+    def train_dataloader(self):
+        return DataLoader(self.rows, 4)
+
+
+@pytest.mark.parametrize("in_module", [False, True])
+def test_a_script_may_pass_over_the_folds_that_it_has_done(tmp_path, in_module):
+    def script(*folds, workers=0):
         start_again()
-        trainer = pl.Trainer(callbacks=Deterministic(autoresume=tmp_path), max_epochs=1, default_root_dir=tmp_path)
-        trainer.fit(Net(), DataLoader(Subset(loader().dataset, rows), 4))
+        steps = []
+        for first_row in folds:
+            data = Fold(range(first_row, first_row + 8), workers)
+            callbacks = [hook := AtStep(), Deterministic(autoresume=tmp_path)]
+            trainer = pl.Trainer(callbacks=callbacks, max_epochs=1, logger=False, enable_checkpointing=False, **QUIET)
+            trainer.fit(net := Net(), data if in_module else data.train_dataloader())
+            steps.append((len(hook.steps()), digest(net)))
+        return steps
 
-    fold(range(8))
-    fold(range(8))
-    with pytest.raises(FolderError, match="it differs in the data"):
-        fold(range(8, 16))
+    _, (_, second) = script(0, 4)
+    assert [steps for steps, _ in script(4, 8)] == [0, 2]
+    assert script(4, workers=8) == [(0, second)]
+    with pytest.raises(FolderError, match=r"it differs in (the data|datamodule\.rows)"):
+        script(12)
 
 
 def test_the_scripts_checkpoint_counts_until_the_job_has_a_save(tmp_path):
-    started(tmp_path / "base", ModelCheckpoint(tmp_path, "base"), max_epochs=1)
-    whole = started(tmp_path / "whole", ckpt_path=tmp_path / "base.ckpt")
+    started(tmp_path, ModelCheckpoint(tmp_path, "base"), max_epochs=1, options={"autoresume": None})
+    whole = started(tmp_path / "whole", ckpt_path=tmp_path / "base.ckpt", options={"require": "restored"})
     killed(tmp_path, ckpt_path=tmp_path / "base.ckpt", step=13)
     again = started(tmp_path, ckpt_path=tmp_path / "base.ckpt")
     assert (whole.steps[0], again.steps[0], again.weights) == (5, 12, whole.weights)
 
 
-def test_the_best_checkpoint_outlasts_a_new_version_of_the_logger(tmp_path):
-    killed(tmp_path, ModelCheckpoint(monitor="loss"), logger=pl.loggers.CSVLogger(tmp_path), step=13)
-    again = started(tmp_path, best := ModelCheckpoint(monitor="loss"), logger=pl.loggers.CSVLogger(tmp_path))
-    assert again.trainer.logger.version == 1
-    assert Path(best.best_model_path) == tmp_path / "lightning_logs/version_0/checkpoints/epoch=1-step=10.ckpt"
+def logged_rows(logger):
+    """Without the verdicts."""
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        return [(row["step"], row["loss"]) for row in csv.DictReader(file) if row["loss"]]
+
+
+SAVERS = {
+    "the best two": lambda: ModelCheckpoint(monitor="loss", save_top_k=2, save_last="link"),
+    "the latest": ModelCheckpoint,
+    "by steps": lambda: ModelCheckpoint(every_n_train_steps=13, save_last=True),
+    "all": lambda: ModelCheckpoint(save_top_k=-1, save_last=True),
+}
+
+
+@pytest.mark.parametrize("saver, version", [*((saver, None) for saver in SAVERS), ("the latest", "fixed")])
+def test_the_last_starts_folder_has_the_checkpoints_and_rows_of_the_whole_run(tmp_path, saver, version):
+    def script(root, *at):
+        logger = pl.loggers.CSVLogger(root, version=version, flush_logs_every_n_steps=1)
+        started(root, own := SAVERS[saver](), at=at, every=7, logger=logger)
+        steps = {path.name: torch.load(path)["global_step"] for path in Path(own.dirpath).iterdir()}
+        return steps, Path(own.best_model_path).name, logged_rows(logger)
+
+    whole = script(tmp_path / "whole")
+    for step in (11, 16):
+        with pytest.raises(Killed):
+            script(tmp_path, step, kill)
+    first_folder = sorted(tmp_path.glob("lightning_logs/version_0/checkpoints/*"))
+    assert script(tmp_path) == whole and len(whole[2]) == 4
+    assert script(tmp_path) == whole, "the finished fit"
+    assert sorted(tmp_path.glob("lightning_logs/version_0/checkpoints/*")) == first_folder
+
+
+def test_the_config_file_of_lightning_cli_does_not_bar_the_next_start(tmp_path, monkeypatch):
+    class Module(Net):
+        def __init__(self, scale: float = 1.0, note: str = ""):
+            super().__init__(scale=scale, note=note)
+
+    def script(*at, scale=1.0, job="job"):
+        start_again()
+        callbacks = [hook := AtStep(*at), Deterministic(autoresume=tmp_path / job, autoresume_every=3)]
+        defaults = QUIET | {"logger": False, "max_epochs": 2, "default_root_dir": str(tmp_path), "callbacks": callbacks}
+        cli = lightning_cli(Module, trainer_defaults=defaults, args=[f"--model.scale={scale}"], run=False)
+        cli.trainer.fit(cli.model, loader())
+        return hook.steps()[0]
+
+    lightning_cli = importlib.import_module(f"{pl.__name__}.cli").LightningCLI
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    for step in (1, 8):  # before the first save, and after it
+        with pytest.raises(Killed):
+            script(step, kill)
+    with pytest.raises(FolderError):
+        script(scale=2.0)
+    assert "scale: 1.0" in (tmp_path / "config.yaml").read_text()
+    assert script() == 6
+    with pytest.raises(RuntimeError, match="to NOT exist"):
+        script(job="another job")
+
+
+def test_groups_that_fine_tuning_has_added_are_no_other_configuration(tmp_path):
+    class Unfreezes(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, net):
+            self.freeze(net.layers[0])
+
+        def finetune_function(self, net, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(net.layers[0], optimizer)
+
+    class Head(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.layers[2].parameters())
+
+    def script(root, *at):
+        start_again()
+        return fit(root, Unfreezes(), net=Head(), at=at)
+
+    with pytest.raises(Killed):
+        script(tmp_path, 8, kill)
+    again = script(tmp_path)
+    assert (again.weights, again.steps[0]) == (script(tmp_path / "whole").weights, 6)
+
+
+def test_a_strategy_that_loads_after_its_setup_goes_on(tmp_path, whole):
+    class LoadsLate(pl.strategies.SingleDeviceStrategy):
+        restore_checkpoint_after_setup = True  # as those of FSDP and DeepSpeed
+
+    killed(tmp_path, strategy=LoadsLate())
+    again = started(tmp_path, strategy=LoadsLate())
+    assert (again.weights, again.steps[0]) == (whole.weights, 6)
+
+
+def test_a_finished_fit_meets_any_requirement_and_a_stopped_one_does_not(tmp_path):
+    options = {"require": "verified"}
+    with pytest.raises(SystemExit):
+        started(tmp_path, at=(7, lambda _: os.kill(os.getpid(), signal.SIGTERM)), options=options)
+    with pytest.raises(RuntimeError, match='but require="verified"'):
+        started(tmp_path, options=options)
+    started(tmp_path)
+    assert started(tmp_path, options=options).report.status == "restored"
 
 
 @pytest.mark.parametrize("every", [4, 100])

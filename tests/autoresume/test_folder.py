@@ -8,6 +8,7 @@ import time
 import pytest
 
 from lightning_det import Deterministic
+from lightning_det.autoresume.configuration import code_in
 from lightning_det.autoresume.errors import FolderError
 from tests.autoresume.program import Killed, Net, checkpoints, contents, fit, kill, start_again, started
 from tests.support.processes import Job, on_ranks
@@ -86,6 +87,12 @@ def test_text_among_the_hyperparameters_may_change_and_is_not_in_the_configurati
     start_again()
     assert fit(job, net=Net(note="runs/tuesday")).steps[0] == 9
     assert "tuesday" not in (job / "job" / "fit-0" / "configuration.json").read_text()
+
+
+def test_comments_and_layout_of_the_script_may_change_but_not_its_code():
+    code = code_in(b"train(loss='l1')")
+    assert code_in(b'# The first try.\ntrain(\n    loss="l1",\n)\n') == code
+    assert code_in(b"train(loss='l2')") != code != code_in(b"train(loss=")
 
 
 def test_without_its_configuration_a_finished_fit_can_be_extended(tmp_path):

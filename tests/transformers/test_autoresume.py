@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 import transformers
@@ -13,6 +14,7 @@ from tests.autoresume.commands import to_its_end
 from tests.support.processes import Job
 from tests.transformers.jobs import Plan, Signals, build, digest_of
 from tests.transformers.programs import masked
+from tests.transformers.test_resuming import TrainsAScale
 
 pytestmark = pytest.mark.libraries
 BEST = {"load_best_model_at_end": True, "save_steps": 6, "save_total_limit": 1, "learning_rate": 0.3}
@@ -91,6 +93,22 @@ def test_three_ranks_that_save_by_time(tmp_path):
     assert start(tmp_path, every="0.01s", signal_at=(signal.SIGKILL, 22), ranks=3) is None
     seen, steps, _ = start(tmp_path, every="0.01s", ranks=3)
     assert seen == whole and steps < 24
+
+
+def _start_with_a_scale(root, killed_at=None):
+    trainer = build(Plan(partial(masked, kind=TrainsAScale), root, {"save_strategy": "no"}))
+    if killed_at:
+        trainer.add_callback(Signals(signal.SIGKILL, killed_at))
+    det = lightning_det.attach(trainer, autoresume=root / "job", autoresume_every=4, require="verified")
+    trainer.train()
+    return trainer.scale.item(), det.report.status
+
+
+def test_a_save_keeps_the_gradient_of_a_parameter_outside_the_model(tmp_path):
+    [(scale, _)] = Job(1, _start_with_a_scale, tmp_path / "whole").results()
+    assert Job(1, _start_with_a_scale, tmp_path, 15).results() == [None]
+    assert Job(1, _start_with_a_scale, tmp_path).results() == [(scale, "verified")]
+    assert Job(1, _start_with_a_scale, tmp_path).results() == [(scale, "restored")]
 
 
 def test_other_arguments_are_refused(tmp_path):

@@ -8,15 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from lightning_det.autoresume.claims import Claims
-from lightning_det.autoresume.configuration import Described, numbers_in, of_data, of_model, of_optimizers
+from lightning_det.autoresume.configuration import (
+    Described,
+    numbers_in,
+    of_attributes,
+    of_data,
+    of_model,
+    of_optimizers,
+)
 from lightning_det.autoresume.saver import Saver
 from lightning_det.autoresume.settings import Settings
 from lightning_det.core.run import Run
 from lightning_det.objects.shadowing import overriding
+from lightning_det.trainer.internals.cli_config import allow_config_of_earlier_start
+from lightning_det.trainer.internals.csv_rows import csv_texts, restore_csv_texts
 from lightning_det.trainer.internals.exceptions import saves_have_succeeded
 from lightning_det.trainer.internals.interception import is_tuning
-from lightning_det.trainer.internals.patches import Mixin, Patches
+from lightning_det.trainer.internals.own_checkpoints import OwnCheckpoints
+from lightning_det.trainer.internals.patches import Patches
 from lightning_det.trainer.internals.position import FitPosition
 from lightning_det.trainer.listeners import datamodule_of, named_callbacks
 
@@ -43,8 +52,9 @@ class Autoresume:
         self._run = run
         self._position = position
         self._patches = patches
-        self._claims: Claims | None = None
+        self._own_checkpoints: OwnCheckpoints | None = None
         self._has_chosen = False
+        allow_config_of_earlier_start(trainer, self.saver)
 
     # The start.
 
@@ -53,36 +63,33 @@ class Autoresume:
         if self._has_chosen:
             return None
         self._has_chosen = True
-        trainer = self._trainer
-        save = self.saver.open(_described(trainer))
-        self._claims = Claims(
-            self.saver.path, save.notes["claims"] if save else [], is_first_rank=trainer.is_global_zero
-        )
-        for name, checkpointer in named_callbacks(trainer, "ModelCheckpoint").items():
-            self._patches.apply(name, checkpointer, _Checkpointer, self)
+        self._open()
+        return os.fspath(self.saver.resumed.path) if self.saver.resumed else None
+
+    def _open(self) -> None:
+        """Most strategies load before the model is ready, and sharded ones afterwards."""
+        if self._own_checkpoints:
+            return
+        save = self.saver.open(_described(self._trainer))
+        self._own_checkpoints = OwnCheckpoints(self._trainer, self.saver, self._patches)
         self._position.goes_on_at_limit = save is not None and not save.is_final
-        return os.fspath(save.path) if save else None
+        if save and save.is_final:
+            self._run.reporting.expect_no_steps()
 
     def model_is_ready(self) -> None:
         """The optimizers are not yet loaded. A finder, which a resume passes over, may have changed their rate."""
         trainer = self._trainer
         saver = self.saver
+        self._open()
         has_finder = named_callbacks(trainer, "LearningRateFinder")
         saver.expect("optimizers", of_optimizers([] if has_finder else trainer.optimizers))
-        if saver.replaces_other_fit and self._claims:
-            self._claims.forget()
+        if saver.replaces_other_fit and self._own_checkpoints:
+            self._own_checkpoints.claims.forget()
         saver.begin()
         if saver.has_stopped_for_good:
             trainer.should_stop = True
-
-    def is_taken(self, path: str, exists: bool) -> bool:
-        """Whether a ModelCheckpoint must look for another name. If not, it writes that file next."""
-        assert self._claims
-        path = os.path.abspath(path)
-        if exists and not self._trainer.strategy.broadcast(self._claims.is_from_later_step(path)):
-            return True
-        self._claims.add(path)
-        return False
+        if saver.resumed:
+            restore_csv_texts(trainer, saver.resumed.notes["csv"])
 
     # Saves.
 
@@ -109,8 +116,8 @@ class Autoresume:
         self.saver.finish(self._write, trainer.global_step, self._notes(), is_early=bool(trainer.should_stop))
 
     def _notes(self) -> dict[str, Any]:
-        assert self._claims
-        return {"claims": list(self._claims.made)}
+        assert self._own_checkpoints
+        return self._own_checkpoints.notes() | {"csv": csv_texts(self._trainer)}
 
     def _write(self, draft: Path) -> Path:
         path = draft / "checkpoint.ckpt"
@@ -125,19 +132,6 @@ class Autoresume:
                 raise OSError("a save in the background has failed")
 
 
-class _Checkpointer(Mixin):
-    """For the script's ModelCheckpoint callbacks."""
-
-    _det: Autoresume
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Each start gets a logger's next version as its folder, and Lightning would then forget the best score."""
-        super().load_state_dict(state | {"dirpath": self.dirpath} if self._det.saver.resumed else state)
-
-    def file_exists(self, filepath: Any, trainer: "Trainer") -> bool:
-        return self._det.is_taken(os.fspath(filepath), super().file_exists(filepath, trainer))
-
-
 def _described(trainer: "Trainer") -> Described:
     module = trainer.lightning_module
     described = of_model(module) | {f"Trainer({name})": getattr(trainer, name) for name in _SETTINGS}
@@ -145,6 +139,8 @@ def _described(trainer: "Trainer") -> Described:
         hyperparameters = getattr(owner, "hparams", None)
         if isinstance(hyperparameters, Mapping):
             described |= numbers_in(hyperparameters, prefix)
+    if (datamodule := datamodule_of(trainer)) is not None:
+        described |= of_attributes(datamodule, "datamodule.")
     loader = trainer.fit_loop._data_source.instance
     if isinstance(loader, DataLoader):
         described |= {"the batch size": loader.batch_size} | of_data(loader.dataset, loader.sampler)

@@ -184,16 +184,21 @@ class Preemption:
         return bool(self._ranks.total([int(flag)])[0])
 
     def _requeue(self, signum: int, *, at_once: bool) -> None:
-        if self._autoresume and not at_once:
+        """The job's save takes the place of Lightning's hpc_ckpt, which every later fit and test would load too."""
+        if self._autoresume:
             self._autoresume.save()
         if at_once or self._on_any_rank(not self.steps.are_possible):
             self._requeue_signal = 0
-            self._connector._slurm_sigusr_handler_fn(signum, None)
+            if self._autoresume:
+                request_requeue(self._trainer, signum)
+            else:
+                self._connector._slurm_sigusr_handler_fn(signum, None)
             return
         self._stops.begin()
         self._requeue_due = signum
-        with self.steps.around_stopping_hooks():
-            save_for_requeue(self._trainer)
+        if not self._autoresume:
+            with self.steps.around_stopping_hooks():
+                save_for_requeue(self._trainer)
         self._begin_steps()
 
     def _end_by_submitit(self) -> None:
