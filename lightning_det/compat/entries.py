@@ -92,7 +92,10 @@ def _of_loop(old: Snapshot) -> Snapshot:
         | {"keys": {"keys": each["keys"], "passes": {}}, "position": position(each["position"])}
         for number, each in old["data"].items()
     }
-    return {"data": data, "user_state": user_state(now, marks)}
+    passes = old["generators"]["before_passes"]
+    # The rates from before this epoch's passes are unknown, so no resume inside this epoch goes back to them.
+    settings: dict[str, Any] = {"before_passes": [{} for _ in passes], "at_pass_start": {}}
+    return {"data": data, "user_state": user_state(now, marks), "optimizer_settings": settings}
 
 
 def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
@@ -67,6 +68,8 @@ class Migration:
         return [self._loader if root == "loader" else root, *rest]
 
     def _value(self, packed: Any, path: Path) -> Any:
+        if type(packed) is str:
+            return _as_in_source(packed)
         if type(packed) is list:
             return [self._value(item, path) for item in packed]
         if type(packed) is dict:
@@ -107,6 +110,13 @@ class Migration:
         changes = self.values(old["attributes"]) + partial + lacking
         kept = {key: value for key, value in old.items() if key not in ("attributes", "partial")}
         return kept | {"changes": changes, "is_complete": False}
+
+
+def _as_in_source(text: str) -> str:
+    """The program's own string, if its code spells out this text. Later checkpoints then save it as an identifier."""
+    copy = "".join(text)
+    interned = sys.intern(copy)
+    return text if interned is copy else interned
 
 
 def _is_in_place(packed: Any) -> bool:

@@ -53,6 +53,7 @@ class Snapshot(TypedDict, total=False):
     digests: dict[str, Any]  # of the state that the checkpoint must give back
     tensors: Extra  # the tensors that the host's checkpoint lacks
     rewind: dict[str, Any]  # what the host saves itself, as it was at a mark
+    optimizer_settings: Any  # a loop's rates, from before the code that a resume runs again
     inexact: str
 
 

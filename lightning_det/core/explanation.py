@@ -139,7 +139,7 @@ def _outcome(finding: Finding, phrases: Phrases, stops: bool) -> str | None:
     if finding.when.moment == END or finding.ends_run:
         return None
     if finding.changes_training:
-        return "Training goes on as a new branch, which later resumes are verified against."
+        return "Training goes on as a new branch: resumes from its later checkpoints are compared with this run."
     return "The training itself is unchanged so far, and is still being compared."
 
 

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -85,7 +85,7 @@ class Host(ABC):
         return ()
 
     def name_of_ddp(self, number: int) -> str:
-        """That of its component."""
+        """The name of that DDP model's component."""
         return f"ddp {number}"
 
     def fix_order_of_sums(self, model: DistributedDataParallel) -> ddp.SumHook | None:
@@ -134,6 +134,10 @@ class Host(ABC):
     def saved_whole(self) -> list[Any]:
         """The objects of which it saves every attribute."""
         return []
+
+    def logged_names(self) -> Container[str]:
+        """The names of the metrics that its checkpoint holds. The user's own tables may have them as keys."""
+        return ()
 
     def saved_once(self, tensors: Tensors) -> tuple[str, ...]:
         """The kinds of tensor of which its checkpoint holds one rank's values only."""

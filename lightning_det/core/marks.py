@@ -13,7 +13,7 @@ from lightning_det.state.stateful import Point
 
 # When a run stops, weights up to this size are copied, in case the closing hooks change them.
 _LARGEST_COPY_BYTES = 256 * 2**20
-# The components put the other kinds back.
+# A mark restores these kinds of tensor from its copies. The components restore the other kinds.
 _TENSOR_KINDS = ("param", "buffer", "optimizer")
 
 

@@ -72,6 +72,7 @@ class Parts:
             host.is_own_change,
             host.saves_root,
             host.saved_whole,
+            host.logged_names,
         )
         watch = Watch(objects, self.tensors, host.device, self.options.track, self.options.ignore)
         self.user_state = UserState(watch, host.position.is_in_pass)
@@ -88,7 +89,6 @@ class Parts:
 
     def _build_ledger(self) -> None:
         host = self.host
-        losses = self.user_state.losses
         self.recorder = Recorder(
             self.tensors,
             self.rngs.digests,
@@ -98,7 +98,7 @@ class Parts:
             self.messages.warn,
         )
         self.coverage = Coverage(self.tensors)
-        self.advice = Advice(self.options, host.phrases, losses)
+        self.advice = Advice(self.options, host.phrases, self.user_state)
         self.ledger = Ledger(
             store=in_lasting_storage(self._store()),
             ranks=host.ranks,
@@ -108,7 +108,7 @@ class Parts:
             options=self.options,
             advice=self.advice,
             hazards=Hazards(host.device, self.messages),
-            losses=losses,
+            losses=self.user_state.losses,
         )
 
     def _store(self) -> Store:

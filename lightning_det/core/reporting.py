@@ -77,7 +77,7 @@ class Reporting:
     def _unmet_requirement(self) -> RuntimeError:
         report = self.report
         if report.status == "restored":
-            way_out = 'After a stop signal or a finished run, no more is in reach: pass require="restored".'
+            way_out = 'After a stop signal or a finished run, no later step can be compared: pass require="restored".'
         else:
             way_out = "Resume from another checkpoint, or leave out require to accept this one."
         message = f'This resume is "{report.status}", but require="{self._options.require}": {report.reason}. {way_out}'

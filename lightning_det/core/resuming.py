@@ -40,7 +40,7 @@ class Resume:
         self.entry = entry
         self.path = path
         own = rank_in(entry, run.ranks.rank) if entry["world_size"] == run.ranks.size else None
-        self.is_own = own is not None  # or this rank stands in with another's state
+        self.is_own = own is not None  # if the checkpoint has no state for this rank, another rank's is used
         self.own = _with_shared_values(own, entry) if own else _stand_in(any_rank_in(entry))
         self.snapshot = self.own["now"]
         self.new_branch = None if run.options.branch in entry["branches"] else run.options.branch
@@ -78,7 +78,7 @@ class Resume:
                 break
 
     def restore(self, confirm_data: ConfirmData) -> "LateData | None":
-        """Called on all ranks. Where other data would now be the only difference, it returns the check for that."""
+        """Called on all ranks. If nothing has differed, it returns the check for a loader that is given later."""
         run = self._run
         models_as_loaded = run.host.other_models()
         self._restore_components()
@@ -97,6 +97,9 @@ class Resume:
         run.extra_tensors.load_state_dict((self.entry["outside_tensors"] or {}) | saved["tensors"])
         if not (self.is_own and self.own["environment"]["per_rank_streams"]):
             run.split_rngs_by_rank()
+        # A scheduler may have its turn before this process's first update, and torch would warn of that order.
+        for optimizer in run.tensors.optimizers() if run.position.batches else ():
+            optimizer._opt_called = True
 
     def _compare_with_fingerprints(self, models_as_loaded: dict[str, int]) -> Restored:
         run = self._run
@@ -130,7 +133,7 @@ class Resume:
         place = place_of(self.entry, run.ranks.rank)
         unverifiable = None
         if flaw:
-            unverifiable = f"the {named(self.path)} is not exact: {flaw}. This run may differ from a whole one"
+            unverifiable = f"the {named(self.path)} is not exact: {flaw}. This run may differ from an uninterrupted one"
         elif restored.differing and not self.new_branch:
             finding = self._finding_of(restored)
             ledger.add_finding(finding)
@@ -179,7 +182,7 @@ class Resume:
         )
 
     def _accept_changes(self, restored: Restored) -> None:
-        """What a new branch or the user's code has changed is left to the recorded steps, where there are any."""
+        """A change by a new branch or by a start hook is no error. The recorded steps, if any, check it."""
         run = self._run
         evidence = run.reporting.evidence
         evidence.new_branch = self.new_branch
@@ -197,7 +200,7 @@ class Resume:
             return
         evidence.accepted_change = change
         if not (is_understood or run.ledger.has_reference):
-            run.ledger.mark_unverifiable(f"{change}, and no recorded step can tell whether that is right")
+            run.ledger.mark_unverifiable(f"{change}, and the ledger has no later step to check that against")
 
 
 class LateData:

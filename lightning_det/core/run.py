@@ -69,7 +69,7 @@ class Run(Parts):
             )
 
     def begin(self, foreign_checkpoint: Any = None, *, tentatively: bool = False) -> None:
-        """Starts a run that has no entry to resume from. A tentative one leaves no file before its first batch."""
+        """Starts a run that is no resume. With `tentatively`, its ledger file is created only at the first batch."""
         self.seeding.read_again()
         if self.seeding.seems_unseeded:
             self.messages.warn(
@@ -114,7 +114,7 @@ class Run(Parts):
         self.ledger.agree()
 
     def leave_unrestored(self, *, wants_steps: bool) -> None:
-        """For a resume that has no training batch. With `wants_steps`, that differs from a writer that went on."""
+        """For a resume with no training batch. With `wants_steps`, recorded steps after it are a difference."""
         assert self.resume
         evidence = self.reporting.evidence
         evidence.only_loads = True

@@ -14,7 +14,7 @@ _AFTER_EXCEPTION = "it was saved inside a half-done step, after an exception"
 
 
 def make_entry(run: Parts, point: Point, writer: str, *, whole_on_each_rank: bool) -> Entry:
-    """Called on all ranks, unless this one is cut off. Only rank 0 is sure to get all ranks' state unasked."""
+    """Called on all ranks, unless this one is cut off. Without `whole_on_each_rank`, only rank 0's may be whole."""
     ledger = run.ledger
     has_ended = run.marks.run_has_ended
     if has_ended:

@@ -58,7 +58,7 @@ class Stops:
         self._agreed_at = time.monotonic()
 
     def wait_out_echo(self) -> None:
-        """So that an echo interrupts no system call of the steps that follow."""
+        """Waits until a launcher's repeat of the signal would have come, so that it interrupts no later step."""
         if self._agreed_at is not None:
             time.sleep(max(self._agreed_at + _ECHO_SECONDS - time.monotonic(), 0))
 

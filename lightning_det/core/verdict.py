@@ -59,9 +59,9 @@ def verdict(evidence: Evidence, ranks: Sequence[Progress], *, is_final: bool) ->
         reason = f"{_what_was_restored(evidence, slowest)}; {_why_no_step_matched(evidence, ranks, is_final)}"
     if lost and not obstacle:
         status = "partial"
-        reason += f"; but training had changed {listed(lost)}, which this run lacks"
+        reason += f"; but training had changed {listed(lost)}, and that was not restored"
     if evidence.skipped_hooks:
-        reason += "; the run is at its limit, so the fit was skipped, with the hooks that followed the save"
+        reason += "; the checkpoint is at the run's limit, so the fit and the hooks after its save were skipped"
     if evidence.environment_changes:
         reason += f"; the environment has changed: {'; '.join(evidence.environment_changes)}"
     return Report(status, reason, slowest.matched, None, lost)

@@ -55,6 +55,7 @@ class Verification:
         self._harmless_fields: set[str] = set()
         self._matched_batches: list[int] = []
         self._compares_metrics = True
+        self._was_stopped = False
         self._comparer = Comparer(self._while_readable(reference.records), reference.first_batch)
         self.progress.ended = self._comparer.upcoming is None
 
@@ -72,6 +73,7 @@ class Verification:
     def stop(self, before_batch: int) -> None:
         """Ends the comparison, and takes back the matches that came after another rank's difference."""
         self._comparer.stop()
+        self._was_stopped = True
         self.progress.ended = True
         self.progress.matched -= sum(batch >= before_batch for batch in self._matched_batches)
         self._matched_batches = []
@@ -81,8 +83,8 @@ class Verification:
         self._matched_batches = []
 
     def ignore_metrics(self, change: str) -> None:
-        """`change` says why this run's validations cannot be compared with the recorded ones."""
-        if self._compares_metrics and self.progress.recorded:
+        """`change` says why this run's validations cannot be compared. It excuses no earlier difference."""
+        if self._compares_metrics and self.progress.recorded and not self._was_stopped:
             self._compares_metrics = False
             self.progress.environment_changes.append(change)
 

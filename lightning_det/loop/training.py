@@ -83,8 +83,7 @@ class Training:
         self._rngs.go_before_pass(resume.snapshot["generators"], number)
         if resume.is_own:
             self.run.user_state.go_back(resume.snapshot["user_state"], str(number), with_data=True)
-        if settings := resume.snapshot.get("optimizer_settings"):
-            self._settings.go_before_pass(settings, number)
+        self._settings.go_before_pass(resume.snapshot["optimizer_settings"], number)
 
     def begin_epoch(self) -> None:
         self._rngs.begin_epoch()
@@ -105,8 +104,6 @@ class Training:
         self.take_variables()
         for parameter in run.tensors.parameters()[1]:
             parameter.grad = None  # the script may have run a step to warm up, or to load the optimizer
-        for optimizer in run.tensors.optimizers() if self._position.step else ():
-            optimizer._opt_called = True  # or a scheduler whose turn comes first would warn of the order
         run.restore(self.loading.confirm)
         with self._rngs.preserved():
             self._idle_loaders.make_iterators()

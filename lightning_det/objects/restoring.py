@@ -85,12 +85,15 @@ class Locator:
                     return True
         return False
 
+    def value(self, path: Path) -> Any:
+        """What is there now. Raises LookupError if the path's holder does not exist."""
+        spot = self.spot(path)
+        return spot.value if spot.holder is None else child_of(spot.holder, spot.keys[-1])
+
     def digest(self, path: Path) -> int | None:
         """The digest of the value that is there now, or None if the path leads nowhere."""
         with suppress(LookupError):
-            spot = self.spot(path)
-            value = spot.value if spot.holder is None else child_of(spot.holder, spot.keys[-1])
-            return digest_of(value, self._baseline.of_host)
+            return digest_of(self.value(path), self._baseline.of_host)
         return None
 
 

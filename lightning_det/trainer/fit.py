@@ -99,7 +99,7 @@ class Fit:
         path = self.trainer.ckpt_path
         entry = entry_in(checkpoint, path)
         if not entry:
-            if not self._has_saved:  # or a finder goes back to what it saved before the model was ready
+            if not self._has_saved:  # a checkpoint that this fit has saved itself, as a finder does, is not foreign
                 self._foreign_checkpoint = path or "that was loaded"
             return
         if entry["writer"] == self.run.writer:  # the Tuner goes back to its own checkpoint
@@ -208,7 +208,7 @@ class Fit:
             snapshot["user_state"] = with_users_tensors(snapshot["user_state"], stored_by_user)
 
     def share_report(self) -> None:
-        """An agreed error is the same on all ranks, and whichever exits first must have left it."""
+        """Every rank posts an error, since any of them may exit first."""
         raised = self.run.reporting.raised
         if raised or self.trainer.local_rank == 0:
             for shared in self._reports:

@@ -19,6 +19,7 @@ from lightning_det.ranks.ddp import SumHook
 from lightning_det.state.pruning import is_masked_weight
 from lightning_det.trainer.deepspeed import DeepSpeedState
 from lightning_det.trainer.internals import ddp, roots
+from lightning_det.trainer.internals.logged import logged_names
 from lightning_det.trainer.internals.position import FitPosition, broadcasts_sigterm
 from lightning_det.trainer.listeners import named_callbacks, users_objects
 from lightning_det.trainer.namespaces import in_namespace_of, is_a
@@ -95,6 +96,9 @@ class TrainerHost(Host):
 
     def saved_whole(self) -> list[Any]:
         return roots.torchs_schedulers(self._trainer)
+
+    def logged_names(self) -> set[str]:
+        return logged_names(self._trainer)
 
     def saved_once(self, tensors: Tensors) -> tuple[str, ...]:
         return ("buffer",) if self.is_sharded else self._saved_once_without_shards()

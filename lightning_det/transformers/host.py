@@ -104,6 +104,9 @@ class TransformersHost(Host):
     def saves_root(self, name: str) -> bool:
         return name != "train_dataloader"
 
+    def logged_names(self) -> set[str]:
+        return set().union(*self._trainer.state.log_history)
+
     def saved_once(self, tensors: Tensors) -> tuple[str, ...]:
         return ("buffer",) if self._is_sharded else super().saved_once(tensors)
 

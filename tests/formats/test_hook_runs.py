@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_det import DivergenceError
-from tests.formats import epoch_code_loop
+from tests.formats import epoch_code_loop, scheduled_loop
 from tests.formats.data_runs import BATCHES, EPOCHS, SAVES
 from tests.formats.hook_runs import STORED, Hooks, fit
 
@@ -61,6 +62,18 @@ def test_a_loop_with_code_before_its_pass_goes_on_and_so_does_a_second_resume(tm
     root = shutil.copytree(FIXTURE.with_name("loop1_epoch_code"), tmp_path / "loop")
     assert_verified(epoch_code_loop.train(root, f"{name}.ckpt", saves_in="first"), RELEASED_LOOP, name)
     assert_verified(epoch_code_loop.train(root, "first/late.ckpt", saves_in="second"), RELEASED_LOOP, "late")
+
+
+@pytest.mark.filterwarnings("error:lightning_det")
+def test_a_second_resume_in_the_epoch_of_the_upgrade_keeps_the_scheduler_and_an_identifier(tmp_path):
+    root = shutil.copytree(FIXTURE.with_name("loop1_scheduled"), tmp_path / "loop")
+    for name, done in scheduled_loop.SAVES.items():
+        outcome, report = scheduled_loop.train(root, f"{name}.ckpt")
+        assert outcome == {"weight": [-162.0, -102.25], "scheduler": 12}
+        assert (report.status, report.verified_steps) == ("verified", scheduled_loop.STEPS - done)
+    _, entry = torch.load(root / "late.ckpt")["loop"]["lightning_det_loop"]
+    [phase] = [saved for saved in entry["ranks"][0]["now"]["user_state"]["now"] if saved["name"] == "phase"]
+    assert "value" in phase
 
 
 @pytest.mark.parametrize(("folder", "name"), [("hooks", "third_epoch"), ("stopped", "stopped")])

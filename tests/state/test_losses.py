@@ -7,7 +7,7 @@ import re
 import signal
 import time
 import weakref
-from collections import deque, namedtuple
+from collections import defaultdict, deque, namedtuple
 from functools import partial
 
 import pytest
@@ -439,3 +439,54 @@ def test_a_signal_that_the_old_process_got_does_not_come_back(tmp_path):
     finally:
         signal.signal(signal.SIGHUP, earlier)
     assert [run.trainer.callbacks[0].has_signal for run in runs] == [True, False]
+
+
+class KeepsHistory(Model):
+    """It builds the name of its second column, as a MetricCollection does."""
+
+    is_logged = True
+
+    def __init__(self):
+        super().__init__()
+        self.history = defaultdict(list)
+
+    def on_train_epoch_end(self):
+        name = "/".join(["train", "score"])
+        if self.is_logged:
+            self.log(name, 0.5)
+        self.history["epoch"].append(self.current_epoch)
+        self.history[name].append(0.5)
+
+
+class KeepsUnloggedHistory(KeepsHistory):
+    is_logged = False
+
+
+def test_the_name_of_a_logged_metric_is_no_private_key(tmp_path, recwarn):
+    whole, resumed = resume(tmp_path, Recipe(KeepsHistory))
+    assert (resumed.report.status, resumed.model.history, ours(recwarn)) == ("verified", whole.model.history, [])
+
+
+def test_a_dict_that_lacks_a_key_gets_none_of_its_items_back(tmp_path, recwarn):
+    whole, resumed = resume(tmp_path, Recipe(KeepsUnloggedHistory))
+    assert b"train/score" not in whole.checkpoints[5].read_bytes()
+    assert (resumed.report.status, resumed.report.lost) == ("partial", ["history"])
+    assert resumed.model.history == {"epoch": [1, 2], "train/score": [0.5, 0.5]}
+
+
+class SwitchesFunction(Model):
+    def __init__(self):
+        super().__init__()
+        self.shaping = torch.square
+
+    def on_train_epoch_end(self):
+        self.shaping = torch.abs
+
+    def loss(self, batch):
+        return self.shaping(super().loss(batch))
+
+
+def test_a_divergence_offers_no_track_line_that_would_be_refused(tmp_path, recwarn):
+    with pytest.raises(DivergenceError, match="had changed shaping") as raised:
+        resume(tmp_path, Recipe(SwitchesFunction))
+    assert "track=" not in str(raised.value)

@@ -136,6 +136,21 @@ class Manual(Model):
         return [often, torch.optim.SGD(self.last.parameters(), 0.01, 0.9)], [lr_scheduler.ExponentialLR(often, 0.9)]
 
 
+class SchedulesAtEpochEnd(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(Model.training_step(self, batch, batch_idx))
+        self.optimizers()[0].step()
+        self.zero_grad()
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+
+
+def test_a_scheduler_whose_turn_comes_first_in_a_resume_gets_no_warning_of_the_order(tmp_path, recwarn):
+    assert_resumes(tmp_path, Recipe(SchedulesAtEpochEnd, trainer={"max_epochs": 2}))
+    assert not [each for each in recwarn if "lr_scheduler.step()" in str(each.message)]
+
+
 class Lbfgs(Model):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters(), 0.05, max_iter=2)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from lightning_det.objects.holders import child_of
 from lightning_det.objects.nodes import Describer, Node
-from lightning_det.objects.paths import MADE_LATER
+from lightning_det.objects.paths import MADE_LATER, Path
 from lightning_det.objects.plain import NotPlainError, Packer, TooLargeError
+from lightning_det.objects.restoring import Locator
 from lightning_det.objects.saving import tag_of
 from lightning_det.state.user.component import State, UserState
 
@@ -79,14 +79,20 @@ class UnsavedWarning:
         lacking = {}
         for path in unsaved:
             with suppress(LookupError):  # a hook has taken it away since
-                spot = locator.spot(path)
-                value = spot.value if spot.holder is None else child_of(spot.holder, spot.keys[-1])
-                if theirs.isdisjoint({("key", spot.keys[-1]), *_contents(value, with_keys=False)}):
-                    is_new = spot.node is None and type(path[-1]) is str
-                    can_be_tracked = _can_be_tracked(value, was_unset=not spot.node or spot.node.form == "scalar")
-                    name = locator.name(path)
-                    lacking[name] = name + (MADE_LATER if is_new else "") if can_be_tracked else None
+                key = locator.spot(path).keys[-1]
+                if theirs.isdisjoint({("key", key), *_contents(locator.value(path), with_keys=False)}):
+                    lacking[locator.name(path)] = name_for_track(locator, path)
         return lacking
+
+
+def name_for_track(locator: Locator, path: Path) -> str | None:
+    """What to give `track` for that value. None if it cannot store the value, or if the path leads nowhere."""
+    with suppress(LookupError):
+        node = locator.spot(path).node
+        if _can_be_tracked(locator.value(path), was_unset=not node or node.form == "scalar"):
+            is_new = node is None and type(path[-1]) is str
+            return locator.name(path) + (MADE_LATER if is_new else "")
+    return None
 
 
 def _contents(value: Any, *, with_keys: bool = True) -> set[Any]:

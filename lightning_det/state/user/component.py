@@ -44,12 +44,15 @@ class UserState:
         """Without `with_data`, a sampler's or a stream's value is listed only if it cannot be saved, to be judged."""
         watch = self.watch
         parts = watch.objects.data_parts()
-        saver = Saver(comparison, budget, watch.host_tensors() if comparison.changes else {})
+        if not comparison.changes:
+            return []
+        saver = Saver(comparison, budget, watch.host_tensors(), logged_names=watch.objects.logged_names())
         of_data = {id(each) for each in comparison.changes if watch.is_of_data(comparison, each, parts)}
         # A library's stream opens and buffers as it likes, and is judged by the batches that it gives.
         changes = [each for each in comparison.changes if with_data or id(each) not in of_data or _is_in_users(each)]
         values = []
         failed = []
+        dicts_lacking_keys = set()
         for change, saved in zip(changes, saver.save(changes), strict=True):
             if "value" not in saved and _is_in_random_transform(change):
                 continue
@@ -60,8 +63,11 @@ class UserState:
                     saved["is_handle"] = True
             elif "value" not in saved and not saved.get("is_too_large"):
                 failed.append(change)
+                if change.place.is_in_dict and not change.node and "key" not in saved:
+                    dicts_lacking_keys.add(saved["path"][:-1])
             if with_data or id(change) not in of_data or "value" not in saved:
                 values.append(saved)
+        _keep_whole(values, dicts_lacking_keys)
         return values + list(self._state_dicts(comparison, saver, failed))
 
     def _add_how_to_restore(self, change: Change, saved: Saved) -> None:
@@ -196,6 +202,15 @@ class UserState:
             each for each in comparison.changes if with_data or not self.watch.is_of_data(comparison, each, parts)
         )
         take_back(comparison, not_among(values, changes))
+
+
+def _keep_whole(values: list[Saved], dicts: set[Path]) -> None:
+    """Each of these dicts comes back whole or not at all. Of a history, half the columns are worse than none."""
+    for saved in values if dicts else ():
+        path = saved["path"]
+        around = [path[:length] for length in range(1, len(path)) if path[:length] in dicts]
+        if around and "owner" not in saved:
+            saved["owner"] = around[0]
 
 
 def _may_be_set_up(change: Change, saved: Saved) -> bool:

@@ -36,6 +36,7 @@ class Losses:
         self._pending: dict[str, Saved] = {}  # neither restored nor judged yet, by their names in the ledger
         self._doubted: dict[str, Saved] = {}  # restored, but perhaps changed once too often since
         self._names: dict[str, str] = {}
+        self.unrestored: list[Path] = []  # the values that were not back before the first step
         self._set_up_flags: dict[str, list[Path]] = {}  # each flag with the values in its holder
         self._after_step: dict[str, int | None] | None = None  # the digests after this process's first step
         self._announced: set[Path] = set()  # by saves since the latest step began
@@ -78,6 +79,7 @@ class Losses:
         """Called before the first step. The user's own loading hooks have run, and the data is at its position."""
         digests = self._digests(saved["path"] for saved in self._pending.values())
         self._pending = {key: saved for key, saved in self._pending.items() if digests[key] != saved["digest"]}
+        self.unrestored = [saved["path"] for saved in self._pending.values()]
 
     def _digests(self, paths: Iterable[Path]) -> dict[str, int | None]:
         """The digests of the values that are there now, by their names in the ledger."""

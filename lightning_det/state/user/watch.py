@@ -40,6 +40,7 @@ class Objects:
     # Whether the host saves the root's `state_dict`. Such a root's values come back one by one, not as a whole.
     is_saved_by_host: Callable[[str], bool] = lambda _: True
     saved_whole: Callable[[], list[Any]] = list  # the objects of which the host saves every attribute
+    logged_names: Callable[[], Container[str]] = tuple  # of the metrics that the host's checkpoint holds
 
 
 @dataclass

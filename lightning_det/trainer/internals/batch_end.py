@@ -30,9 +30,10 @@ _OTHER_BATCH = (
 
 
 class BatchEnd:
-    """Lightning's own checkpointers only save, so the others can have their turns first.
+    """Deals with the `on_train_batch_end` hooks that would be called after one that saves.
 
-    Any other saver may have swapped the weights for the save. Then a resume loads the batch again for them.
+    Lightning's own checkpoint callbacks only save, so those hooks are called first. Any other saver may have swapped
+    the weights for its save. Then a resume loads the batch again, and calls them.
     """
 
     def __init__(

@@ -79,6 +79,11 @@ class ValidationLogging:
         self._connector._current_fx = self._loaded["current_fx"]
 
 
+def logged_names(trainer: "Trainer") -> set[str]:
+    """Asking `trainer.callback_metrics` could reduce the values over the ranks."""
+    return {name for table in _PUBLISHED for name in _without_text(getattr(trainer._logger_connector, table))}
+
+
 def validation_metrics(val_loop: Any) -> dict[str, torch.Tensor]:
     results = val_loop._results
     return {

@@ -24,7 +24,7 @@ class FitLoop(FitMixin):
         if not fit.has_its_callback():  # the Tuner tries things out with callbacks of its own
             fit.loading.drop_loaders()
             with fit.patches.lifted():
-                self.run()
+                self.run()  # Lightning's own, since the loop has its own class back in this block
             return
         try:
             lightnings_counters = deepcopy(self.state_dict())
@@ -270,7 +270,7 @@ class Precision(FitMixin):
         return iter(self._det.run.tensors.in_order(list(super().main_params(optimizer))))
 
     def _clip_gradients(self, model: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
-        """Every hook has had its say by now, and clipping would spread one difference over all gradients."""
+        """The gradients are hashed after all hooks, and before clipping spreads one difference over all of them."""
         if not inner_optimizer(optimizer):
             self._det.run.steps.take_gradients(optimizer)
         super()._clip_gradients(model, optimizer, *arguments, **options)

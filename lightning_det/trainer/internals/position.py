@@ -124,12 +124,11 @@ class FitPosition(Position):
 
     def resumes_at_end(self) -> bool:
         """Whether the run had ended at the loaded checkpoint, or Lightning finds it at a limit there."""
-        if self.goes_on_at_limit:
-            return self.todo.phase is Phase.TRAIN_END and not self.has_steps_left()
+        lightning_would_skip = self._was_loaded_at_limit and not self.goes_on_at_limit
         if not self.has_steps_left():
-            return self._was_loaded_at_limit or self.todo.phase is Phase.TRAIN_END
+            return lightning_would_skip or self.todo.phase is Phase.TRAIN_END
         # A pause inside the last epoch, as by `max_time`, looks like the end to Lightning too.
-        return self._was_loaded_at_limit and not self.epoch_has_batches_left(self.todo.phase)
+        return lightning_would_skip and not self.epoch_has_batches_left(self.todo.phase)
 
     def _is_within_limits(self, epochs: int) -> bool:
         trainer = self._trainer
