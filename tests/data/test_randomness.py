@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, get_worker_info
 
-from tests.support.data import BATCH, ROWS, Rows, StatefulStream, Stream, shuffled, validation
+from tests.support.data import BATCH, ROWS, WIDTH, Rows, StatefulStream, Stream, shuffled, validation
 from tests.support.model import Model
 from tests.support.runs import Recipe, prepare, train
 
@@ -186,3 +186,29 @@ def test_a_streams_fast_forward_is_shown_as_the_trainers_progress_is(tmp_path, c
     resumed = prepare(tmp_path, recipe, "resumed", train(tmp_path, recipe).checkpoints[5], enable_progress_bar=bar)
     resumed.fit()
     assert ("Fast-forwarding the data stream" in capsys.readouterr().err) == bar
+
+
+class DrawsWhenRead(dict):
+    def __getitem__(self, key):
+        return super().__getitem__(key) + torch.rand(())
+
+
+class TakesFields(Model):
+    def training_step(self, batch, batch_idx):
+        self.draws = [*getattr(self, "draws", ()), float(torch.rand(()))]
+        return super().training_step(batch[0].get("rows").view(-1, WIDTH), batch_idx)
+
+
+@pytest.mark.parametrize("batch_size", [None, BATCH])
+def test_a_list_is_keyed_if_its_samples_run_code(tmp_path, batch_size):
+    """A list of plain samples cannot draw, and is loaded without a key. The model's draws show none of that."""
+
+    def fit(kind):
+        samples = [[kind(rows=torch.eye(WIDTH))] for _ in range(2 * (batch_size or 1))]
+        recipe = Recipe(TakesFields, lambda: DataLoader(samples, batch_size), save=None, trainer={"max_epochs": 1})
+        return train(tmp_path, recipe, kind.__name__).model
+
+    plain = fit(dict)
+    drawing = fit(DrawsWhenRead)
+    assert drawing.draws == plain.draws
+    assert not torch.equal(drawing.seen[0][1], plain.seen[0][1])
