@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 FINGERPRINT_VERSION = 1
 
+DIGEST_BYTES = 8
 CHUNK_BYTES = 1 << 16
 # XXH3's own block. Padding to it spares the GPU kernel XXH3's several short-input algorithms.
 BLOCK_BYTES = 1 << 10
@@ -27,7 +28,15 @@ Words = TypeVar("Words", int, np.ndarray)
 
 def combine(digests: Sequence[int]) -> int:
     """Return an order-dependent digest of unsigned 64-bit digests."""
-    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))
+    return xxh3_64_intdigest(pack(digests))
+
+
+def pack(digests: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(digests)}Q", *digests)
+
+
+def unpack(packed: bytes) -> list[int]:
+    return list(struct.unpack(f"<{len(packed) // DIGEST_BYTES}Q", packed))
 
 
 def digest_text(text: str) -> int:

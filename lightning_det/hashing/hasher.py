@@ -1,21 +1,22 @@
 """Digests of many tensors at once, wherever they are, without waiting for a GPU."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple, Protocol
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from lightning_det.hashing.cuda import KernelUnavailableError, Plan, Transfer, kernel_reads
-from lightning_det.hashing.definition import combine, digest_text
-from lightning_det.hashing.host import digest_counters, digest_on_host
-from lightning_det.hashing.layout import ORDINARY_TYPES
+from lightning_det.hashing.cuda import CudaReader, kernel_serves
+from lightning_det.hashing.definition import combine, pack, unpack
+from lightning_det.hashing.host import HostReader, digest_on_host
+from lightning_det.hashing.layout import Layout, Likeness, readable_layout
 from lightning_det.hashing.nest import leaves
 from lightning_det.hashing.notices import warn_once
-from lightning_det.hashing.parts import Parts, take_apart
+from lightning_det.hashing.pieces import Pieces
 
-# Ends the taking apart of tensor subclasses that hold each other.
-_MAX_WRAPPING = 8
+_HOST = -1  # as `Tensor.get_device` has it
+_MOST_PLANS = 3  # for one submission: the last one's, a new one, and one without the kernel if that has just failed
 
 
 def fingerprint(value: object) -> int:
@@ -32,42 +33,58 @@ def fingerprint(value: object) -> int:
             f"The fingerprint cannot see into {description}, so a change inside it goes unnoticed. "
             "To have it covered, pass its contents as tensors, arrays or plain Python values.",
         )
-    digests = Hasher().submit(found.values).result()
+    # A plan pays only where it is used again, or saves launches.
+    digests: list[Any] = [leaf if type(leaf) is int else digest_on_host(leaf) for leaf in found.values]
+    if None in digests:
+        left = [leaf if digest is None else digest for leaf, digest in zip(found.values, digests, strict=True)]
+        digests = Hasher().submit(left).result()
     return digests[0] if found.names == ["value"] else combine([found.structure, *digests])
 
 
-class Pending:
-    """Digests that may still be on their way from a GPU."""
+class _Late(Protocol):
+    """Digests that a device has yet to give."""
 
-    def __init__(self, digests: list[int], transfers: list[Transfer], wholes: list[tuple[int, slice]], count: int):
-        self._digests = digests
-        self._transfers = transfers
-        self._wholes = wholes
-        self._count = count
+    def ready(self) -> bool: ...
+
+    def wait(self) -> list[int] | np.ndarray:
+        """Return the digests. It is called only once."""
+
+
+_Part = list[int] | np.ndarray | _Late
+_ARRIVED = (list, np.ndarray)
+
+
+class Pending:
+    """Digests that may still be on their way from a GPU. It keeps no tensor alive."""
+
+    def __init__(self, parts: list[_Part], order: np.ndarray | None):
+        """``order`` gives the place of each value's digest among those of all the parts."""
+        self._parts = parts
+        self._order = order
 
     def ready(self) -> bool:
         """Return whether ``result`` would return at once. Never blocks."""
-        return all(map(Transfer.ready, self._transfers))
+        return all(isinstance(part, _ARRIVED) or part.ready() for part in self._parts)
+
+    def packed(self) -> bytes:
+        """Return one little-endian word for each submitted value, waiting if need be."""
+        packed = b""
+        for number, part in enumerate(self._parts):
+            if not isinstance(part, _ARRIVED):
+                part = self._parts[number] = part.wait()
+            packed += pack(part) if isinstance(part, list) else part.tobytes()
+        return packed if self._order is None else np.frombuffer(packed, np.uint64)[self._order].tobytes()
 
     def result(self) -> list[int]:
         """Return one digest for each submitted value, waiting if need be."""
-        digests = self._digests
-        while self._transfers:
-            transfer = self._transfers[-1]
-            for slot, digest in zip(transfer.slots, transfer.wait(), strict=True):
-                digests[slot] = digest
-            self._transfers.pop().release()
-        for slot, parts in self._wholes:
-            digests[slot] = combine(digests[parts])
-        self._wholes = []
-        return digests[: self._count]
+        return unpack(self.packed())
 
 
 class Hasher:
-    """Hashes lists of tensors. Keep one for each list that recurs: it remembers the last list's launch plan."""
+    """Hashes lists of tensors. Keep one for each list that recurs: it reruns its plan for as long as that holds."""
 
     def __init__(self) -> None:
-        self._plan: Plan | None = None
+        self._plan = _Plan([])
 
     def __reduce__(self) -> tuple[type["Hasher"], tuple[()]]:
         # A plan holds addresses, which mean nothing to another process.
@@ -78,90 +95,104 @@ class Hasher:
 
         CPU tensors are hashed at once, and CUDA tensors by kernels queued on their device's current stream.
         """
-        if self._plan is None:
-            digests: list[Any] = [value if type(value) is int else digest_on_host(value) for value in values]
-            if None not in digests:
-                return Pending(digests, [], [], len(digests))
-        try:
-            return self._submit(values)
-        except KernelUnavailableError:
-            self._plan = None
-            return self._submit(values)
-
-    def _submit(self, values: Sequence[Tensor | int]) -> Pending:
-        if self._plan is None or not self._plan.adopt(values):
-            self._plan = Plan(values)
-        transfers = self._plan.launch()
-        others = [values[slot] for slot in self._plan.other_slots]
-        # A Pending must not keep tensors alive, so those that the kernel reads stay out of it.
-        work = _Work(len(values))
-        work.settle_all(self._plan.other_slots, others)
-        if work.cuda_parts:
-            transfers += Plan([work.cuda_parts.get(slot, 0) for slot in range(len(work.slots))]).launch()
-        return Pending(work.slots, transfers, work.wholes, len(values))
+        for _ in range(_MOST_PLANS):
+            if pending := self._plan.run(values):
+                return pending
+            self._plan = _Plan(values)
+        raise RuntimeError("Another thread keeps changing tensors that are being fingerprinted.")
 
 
-class _Work:
-    """The values of one submission, each in a slot, followed by the parts of those that had to be taken apart."""
+class _Plan:
+    """Divides a list into the tensors that are read in place on each device, and the others."""
 
-    def __init__(self, count: int):
-        self.slots: list[Any] = [0] * count
-        self.cuda_parts: dict[int, Tensor] = {}
-        self.wholes: list[tuple[int, slice]] = []  # A whole comes after its parts.
+    def __init__(self, values: Sequence[Any]) -> None:
+        layouts: list[Any] = list(map(readable_layout, values))
+        places = list(map(_place_of, values, layouts))
+        distinct = list(dict.fromkeys(places))
+        self._length = len(values)
+        self._shares: list[tuple[list[bool] | None, _InPlace | _Others]] = []
+        for place in distinct:
+            mask = [other == place for other in places]
+            members = list(compress(values, mask))
+            share = _Others(members) if place is None else _InPlace(members, list(compress(layouts, mask)), place)
+            self._shares.append((mask if len(distinct) > 1 else None, share))
+        self._order = None
+        if len(distinct) > 1:
+            slots_in_order_of_shares = np.argsort(list(map(distinct.index, places)), kind="stable")
+            self._order = np.argsort(slots_in_order_of_shares)
 
-    def settle_all(self, slots: list[int], values: list[Any]) -> None:
-        counters = digest_counters(values) if values else None
-        for slot, value in zip(slots, counters or values, strict=True):
-            self.slots[slot] = value
-        if not counters:
-            for slot in slots:
-                self.settle(slot)
-
-    def settle(self, slot: int, depth: int = 0) -> None:
-        value = self.slots[slot]
-        if isinstance(value, int):
-            return
-        digest = digest_on_host(value)
-        if digest is not None:
-            self.slots[slot] = digest
-            return
-        if kernel_reads(value):
-            self.cuda_parts[slot], self.slots[slot] = value, 0
-            return
-        parts = _parts(value, depth)
-        if not isinstance(parts, list):
-            self.slots[slot] = parts
-            self.settle(slot, depth + 1)
-            return
-        start = len(self.slots)
-        self.slots[slot] = 0
-        self.slots += parts
-        for part in range(start, start + len(parts)):
-            self.settle(part, depth + 1)
-        self.wholes.append((slot, slice(start, start + len(parts))))
+    def run(self, values: Sequence[Any]) -> Pending | None:
+        """Return None if the values differ from the planned ones in more than their contents and addresses."""
+        if len(values) != self._length:
+            return None
+        parts = []
+        for mask, share in self._shares:
+            part = share.read(list(compress(values, mask)) if mask else values)
+            if part is None:
+                return None
+            parts.append(part)
+        return Pending(parts, self._order)
 
 
-def _parts(tensor: Tensor, depth: int) -> Parts:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"Hasher takes tensors and digests, not {type(tensor).__name__}. Pass leaves(...).values.")
-    kind = type(tensor).__name__
-    try:
-        if depth > _MAX_WRAPPING:
-            raise TypeError("it contains itself")
-        parts = take_apart(tensor)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        warn_once(
-            f"unreadable {kind}",
-            f"The fingerprint cannot read a {kind} ({error}), so a change in its values goes unnoticed. "
-            "To have it covered, use an ordinary tensor, or give the subclass a __tensor_flatten__ method.",
+def _place_of(value: Any, layout: Layout | None) -> int | None:
+    """Return the number of the device on which the value can be read in place, if there is one."""
+    if layout and (not layout.steps if value.is_cpu else kernel_serves(value)):
+        return value.get_device()
+    return None
+
+
+class _InPlace:
+    """Ordinary tensors on one device. It holds their layouts and addresses, never the tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor], layouts: list[Layout], device: int) -> None:
+        self._likeness = Likeness(tensors)
+        self._layouts = layouts
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._reader = (
+            HostReader(self._layouts) if device == _HOST else CudaReader(device, self._layouts, self._addresses)
         )
-        return digest_text(f"opaque {kind}")
-    if type(tensor) in ORDINARY_TYPES and (device := tensor.device.type) not in ("cpu", "cuda", "meta"):
-        warn_once(
-            f"no kernel for {device}",
-            f"There is no fingerprint kernel for {device} devices, so tensors are copied to the host. The digests are "
-            "the same, but each step waits for the copy. Deterministic(every_n_steps=...) makes that rarer.",
-        )
-    return parts
+
+    def read(self, tensors: Sequence[Any]) -> _Part | None:
+        if not self._likeness.holds_for(tensors):
+            return None
+        addresses = list(map(Tensor.data_ptr, tensors))
+        # Freeing a storage changes its address, so a tensor that has not moved needs no further check.
+        if addresses != self._addresses:
+            if not all(addresses) or (any(map(Tensor.storage_offset, tensors)) and not self._are_stored(tensors)):
+                return None
+            self._addresses = addresses
+        return self._reader.read(self._addresses)
+
+    def _are_stored(self, tensors: Sequence[Tensor]) -> bool:
+        """A freed tensor's address is its offset, so one that is not null proves nothing here."""
+        with_offset = compress(zip(tensors, self._layouts, strict=True), map(Tensor.storage_offset, tensors))
+        return all(layout.is_stored(tensor) for tensor, layout in with_offset)
+
+
+class _Others:
+    """Finished digests, and tensors that must be taken apart or copied at each submission."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._types = list(map(type, values))
+        self._hasher_of_pieces = None if set(self._types) == {int} else Hasher()
+
+    def read(self, values: Sequence[Any]) -> _Part | None:
+        if list(map(type, values)) != self._types:
+            return None
+        if not self._hasher_of_pieces:
+            return list(values)
+        pieces = Pieces(values)
+        return _Assembly(pieces, self._hasher_of_pieces.submit(pieces.take_cuda_tensors()))
+
+
+class _Assembly(NamedTuple):
+    """The digests of values that were taken apart, which wait for those of their pieces."""
+
+    pieces: Pieces
+    pending: Pending
+
+    def ready(self) -> bool:
+        return self.pending.ready()
+
+    def wait(self) -> list[int]:
+        return self.pieces.digests(self.pending.result())

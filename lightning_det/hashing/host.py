@@ -2,17 +2,16 @@
 
 import ctypes
 import functools
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from lightning_det.hashing.definition import digest_bytes
-from lightning_det.hashing.layout import readable_layout
+from lightning_det.hashing.layout import Layout, readable_layout
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SORT = attrgetter("dtype", "layout", "is_cpu", "ndim")
-_COUNTER = (torch.float32, torch.strided, True, 0)
+_AT_ADDRESS = type(ctypes.Array).from_address  # of any type of array
 
 
 def digest_on_host(tensor: Any) -> int | None:
@@ -28,15 +27,26 @@ def digest_on_host(tensor: Any) -> int | None:
     return digest_bytes(layout.header, memoryview(data))
 
 
-def digest_counters(values: list[Any]) -> list[int] | None:
-    """Return the digests if the values are all like Adam's step counts: many, on the host, and mostly equal."""
-    if set(map(type, values)) != {torch.Tensor} or set(map(_SORT, values)) != {_COUNTER}:
-        return None
-    counts = list(map(torch.Tensor.item, values))
-    examples = dict(zip(counts, values, strict=True))
-    # Only above zero does an equal value mean equal bits.
-    digests: Any = {count: digest_on_host(tensor) if count > 0 else None for count, tensor in examples.items()}
-    return None if None in digests.values() else list(map(digests.__getitem__, counts))
+class HostReader:
+    """Hashes contiguous CPU tensors of given layouts."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self._headers = [layout.header for layout in layouts]
+        self._buffer_types = [_buffer_type(layout.nbytes) for layout in layouts]
+        # Beside a model on a GPU, the host has only Adam's step counts: many numbers, and mostly all equal.
+        is_scalar = layouts[0].nbytes == layouts[0].itemsize
+        self._are_counts = is_scalar and len(layouts) > 1 and len(set(self._headers)) == 1
+        self._addresses: list[int] | None = None
+        self._memory: list[memoryview] = []
+
+    def read(self, addresses: list[int]) -> list[int]:
+        if addresses is not self._addresses:
+            self._memory = [memoryview(buffer) for buffer in map(_AT_ADDRESS, self._buffer_types, addresses)]
+            self._addresses = addresses
+        memory = self._memory
+        if self._are_counts and b"".join(memory) == memory[0].tobytes() * len(memory):
+            return [digest_bytes(self._headers[0], memory[0])] * len(memory)
+        return list(map(digest_bytes, self._headers, memory))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,12 +7,14 @@ An XXH3 block is 16 stripes of 8 words. Neighbouring words feed each other's acc
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
 
+from functools import cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lightning_det.hashing import definition, table
-from lightning_det.kernels.launcher import Launcher
+from lightning_det.kernels.launcher import PreparedLaunch
 
 _CHUNK_BYTES = tl.constexpr(definition.CHUNK_BYTES)
 _BLOCK_BYTES = tl.constexpr(definition.BLOCK_BYTES)
@@ -24,6 +26,15 @@ _SCRAMBLE_KEY_AT = tl.constexpr(table.SCRAMBLE_KEY_AT)
 _LAST_STRIPE_KEY_AT = tl.constexpr(table.LAST_STRIPE_KEY_AT)
 _MERGE_KEY_AT = tl.constexpr(table.MERGE_KEY_AT)
 _ACCUMULATORS_AT = tl.constexpr(table.ACCUMULATORS_AT)
+_HOST_COPY_AT = tl.constexpr(table.HOST_COPY_AT)
+_UPLOADS_ADDRESSES_AT = tl.constexpr(table.UPLOADS_ADDRESSES_AT)
+_MAILBOX = tl.constexpr(table.ROW.index("mailbox"))
+_BYTES = tl.constexpr(table.ROW.index("bytes"))
+_HEADER = tl.constexpr(table.ROW.index("header"))
+_SUM = tl.constexpr(table.ROW.index("sum"))
+_FINISHED_CHUNKS = tl.constexpr(table.ROW.index("finished chunks"))
+_INNERMOST_STRIDE = tl.constexpr(table.ROW.index("innermost stride"))
+_DIVISIONS_AT = tl.constexpr(len(table.ROW))
 
 _XXH_PRIME32_1 = tl.constexpr(0x9E3779B1)
 _XXH_PRIME64_1 = tl.constexpr(0x9E3779B185EBCA87)
@@ -33,31 +44,44 @@ _XXH_PRIME_MX1 = tl.constexpr(0x165667919E3779F9)
 _VECTOR_UNROLL = 4
 
 
-def run_kernel(words: Tensor, launches: list[table.Launch]) -> None:
-    """Queue the kernels that turn the table's sums into digests."""
-    for unit, divisions, chunks, tensors, first_sum, first_row in launches:
+def run_kernel(device: int, words: Tensor, launches: list[table.Launch]) -> None:
+    """Queue the kernels that write the digests into the table's mailbox. The device must be the current one."""
+    for unit, divisions, chunks, tensors, first_row in launches:
         unroll = _VECTOR_UNROLL if unit == table.VECTOR_BYTES else 1
-        _add_chunk_terms(chunks, 1, (words,), (first_sum, first_row, tensors, unit, divisions, unroll))
+        _variant(device, unit, divisions)(chunks, (words,), first_row, tensors, unit, divisions, unroll)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["first_sum", "first_row", "tensors"])
-def _add_chunk_terms(
-    words, first_sum, first_row, tensors, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr
-):
+@cache
+def _variant(device: int, unit: int, divisions: int) -> PreparedLaunch:
+    return PreparedLaunch(_hash_chunks, num_warps=1)
+
+
+@triton.jit(do_not_specialize=["first_row", "tensors"])
+def _hash_chunks(words, first_row, tensors, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr):
     chunk = tl.program_id(0).to(tl.uint64)
-    row_words: tl.constexpr = 4 + 3 * DIVISIONS
-    tensor = _find_tensor(words + first_row, row_words, tensors, chunk)
-    row = words + first_row + tensor * row_words
+    row_words: tl.constexpr = _DIVISIONS_AT + 3 * DIVISIONS
+    row = words + first_row + row_words * _find_tensor(words + first_row, row_words, tensors, chunk)
+    host_words = tl.load(words + _HOST_COPY_AT).to(tl.pointer_type(tl.uint64))
+    mailbox = tl.load(row + _MAILBOX)
+    addresses = tl.where(tl.load(words + _UPLOADS_ADDRESSES_AT) != 0, words, host_words)
+    address = tl.load(addresses + mailbox)
     position = chunk - tl.load(row)
     start = position * _CHUNK_BYTES
-    size = tl.minimum(tl.load(row + 2) - start, _CHUNK_BYTES).to(tl.int32)
-    digest = _xxh3(words, row, start, size, UNIT, DIVISIONS, UNROLL)
+    nbytes = tl.load(row + _BYTES)
+    size = tl.minimum(nbytes - start, _CHUNK_BYTES).to(tl.int32)
+    digest = _xxh3(words, row, address, start, size, UNIT, DIVISIONS, UNROLL)
 
     term = digest + position * _POSITION_STEP
     term = (term ^ (term >> 30)) * _MIX_FIRST
     term = (term ^ (term >> 27)) * _MIX_SECOND
-    tl.atomic_add(words + first_sum + tensor, term ^ (term >> 31), sem="relaxed")
+    tl.atomic_add(row + _SUM, term ^ (term >> 31), sem="relaxed")
+
+    # Whichever chunk of a tensor finishes last has all the terms before it, and posts the digest.
+    finished_before = tl.atomic_add(row + _FINISHED_CHUNKS, 1, sem="release")
+    if finished_before == (nbytes - 1) // _CHUNK_BYTES:
+        tl.atomic_xchg(row + _FINISHED_CHUNKS, 0, sem="acquire")
+        terms = tl.atomic_xchg(row + _SUM, 0, sem="relaxed")
+        tl.store(host_words + mailbox + 1, tl.load(row + _HEADER) + terms)
 
 
 @triton.jit
@@ -73,11 +97,10 @@ def _find_tensor(rows, row_words: tl.constexpr, tensors, chunk):
 
 
 @triton.jit
-def _xxh3(words, row, start, size, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr):
+def _xxh3(words, row, address, start, size, UNIT: tl.constexpr, DIVISIONS: tl.constexpr, UNROLL: tl.constexpr):
     """Return XXH3-64 of a tensor's ``size`` logical bytes from ``start``, padded with zeros to whole blocks."""
     lanes = 2 * tl.arange(0, 4)
     stripes = tl.arange(0, 16)[:, None]
-    address = tl.load(row + 1)
     even, odd = _load_pairs(words + _ACCUMULATORS_AT + lanes)
     even_scramble, odd_scramble = _load_pairs(words + _SCRAMBLE_KEY_AT + lanes)
     even_key, odd_key = _load_pairs(words + stripes + lanes[None, :])
@@ -148,9 +171,9 @@ def _gather_words(row, address, start, offsets, size, UNIT: tl.constexpr, DIVISI
     word = tl.zeros(offsets.shape, tl.uint64)
     for byte in tl.static_range(0, 8, UNIT):
         index = (start + (offsets + byte).to(tl.uint64)) // UNIT
-        addresses = address + index * tl.load(row + 3)
+        addresses = address + index * tl.load(row + _INNERMOST_STRIDE)
         for division in tl.static_range(DIVISIONS):
-            entry = row + 4 + 3 * division
+            entry = row + _DIVISIONS_AT + 3 * division
             magic = tl.full(offsets.shape, 0, tl.uint64) + tl.load(entry)
             index = (tl.umulhi(index, magic) + index) >> tl.load(entry + 1)
             addresses += index * tl.load(entry + 2)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
+from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 _PROPERTIES: tuple[Any, ...] = (
+    type,  # first, since the others can be read only from a tensor
     *map(attrgetter, ("dtype", "shape")),
     *(Tensor.stride, Tensor.get_device, Tensor.is_neg, Tensor.is_conj),
 )
@@ -40,15 +41,15 @@ class Likeness:
     """All that decides how some ordinary tensors are read, their addresses aside. It keeps none of them alive."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._properties = _properties(tensors)
+        self._properties = list(_properties(tensors))
         self._guard = _guard(tensors)
 
-    def holds_for(self, tensors: Sequence[Tensor]) -> bool:
+    def holds_for(self, tensors: Sequence[Any]) -> bool:
         if self._guard.check(*tensors):
             return True
         # The guard also minds what does not matter here, such as autocast, or one tensor that is listed twice.
         try:
-            alike = _properties(tensors) == self._properties
+            alike = all(map(eq, _properties(tensors), self._properties))
         except RuntimeError:
             return False  # A sparse or nested tensor has taken a place.
         if alike:
@@ -56,8 +57,8 @@ class Likeness:
         return alike
 
 
-def _properties(tensors: Sequence[Tensor]) -> list[list[object]]:
-    return [list(map(read, tensors)) for read in _PROPERTIES]
+def _properties(tensors: Sequence[Tensor]) -> Iterator[list[object]]:
+    return (list(map(read, tensors)) for read in _PROPERTIES)
 
 
 def _guard(tensors: Sequence[Tensor]) -> Any:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +23,8 @@ _MAX_DEPTH = 64
 # An object is walked again wherever it appears, so that sharing does not change a digest. In a densely linked graph
 # that would never end.
 _MAX_REVISITS = 20_000
+_TENSOR = frozenset({Tensor})
+_TEXT = frozenset({str})
 
 
 @dataclass
@@ -35,9 +37,40 @@ class Leaves:
 
 def leaves(value: object, name: str) -> Leaves:
     """Flatten a nest, naming each leaf as the user would reach it from ``name``. Never raises or warns."""
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        nest: Any = value
+        items = list(nest.values() if kind is dict else nest)
+        keys = tuple(nest) if kind is dict else range(len(items))
+        if items and _TENSOR.issuperset(map(type, items)) and (kind is not dict or _TEXT.issuperset(map(type, keys))):
+            flat = _flat_nest(kind, keys, name)
+            return Leaves(list(flat.names), list(map(items.__getitem__, flat.order)), [], flat.structure)
+    return _walked(value, name)
+
+
+def _walked(value: object, name: str) -> Leaves:
     walk = _Walk()
     walk.visit(value, name)
     return Leaves(walk.names, walk.values, walk.opaque, digest_text("\n".join(walk.outline)))
+
+
+class _StandIn:
+    """A leaf in the place of a tensor. Making a real one would show as an operator to whoever traces the step."""
+
+
+class _FlatNest(NamedTuple):
+    names: list[str]
+    order: list[int]
+    structure: int
+
+
+@functools.lru_cache(maxsize=256)
+def _flat_nest(kind: type, keys: Sequence[Any], name: str) -> _FlatNest:
+    """Most batches are one container of tensors, with the same keys in every step. Such a one is walked only once."""
+    stand_ins = [_StandIn() for _ in keys]
+    found = _walked(dict(zip(keys, stand_ins, strict=True)) if kind is dict else kind(stand_ins), name)
+    positions = {id(stand_in): position for position, stand_in in enumerate(stand_ins)}
+    return _FlatNest(found.names, [positions[id(leaf)] for leaf in found.values], found.structure)
 
 
 class _Walk:
@@ -185,7 +218,7 @@ class _Walk:
 
 @functools.lru_cache(maxsize=1024)
 def _visitor_for(kind: type) -> Callable[[_Walk, Any, str], None]:
-    if issubclass(kind, Tensor):
+    if issubclass(kind, Tensor | _StandIn):
         return _Walk.add
     if digester := digester_for(kind):
         return lambda walk, value, name: walk.add(digester(value), name)

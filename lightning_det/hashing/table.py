@@ -1,8 +1,11 @@
-"""The GPU kernel's only input: a table of 64-bit words that says where a list of tensors lies in memory.
+"""The GPU kernel's only input: a table of 64-bit words that describes a list of tensors.
 
-It starts with XXH3's constants. Then each tensor has a sum, which starts as its header and ends as its digest. Then
-each has a row: the number of its first chunk, its address, its length, the stride of its innermost dimension, and three
-words for each further dimension: a division's magic number and shift, and what the quotient adds to the address.
+It starts with XXH3's constants, the address of the table's copy in pinned memory, and a flag. Then each tensor has a
+mailbox of two words: its address, from the host, and its digest, from the kernel. The kernel writes digests into the
+pinned copy, and reads addresses there too unless the flag says that they are uploaded.
+
+Then each tensor has a row. It has the words that `ROW` names, and three more for each dimension beyond the innermost:
+a division's magic number and shift, and what the quotient adds to the address.
 """
 
 import functools
@@ -10,6 +13,7 @@ import itertools
 import math
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +23,8 @@ from lightning_det.hashing.definition import CHUNK_BYTES, MASK
 from lightning_det.hashing.layout import Layout
 
 VECTOR_BYTES = 16
+# Each chunk's read of an address in pinned memory costs the GPU about 4 ns. Beyond this many, an upload is cheaper.
+_MOST_CHUNKS_WITHOUT_UPLOAD = 1024
 
 _XXH3_SECRET = bytes.fromhex(
     "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671fcb79e64eccc0e578825ad07dccff7221"
@@ -37,7 +43,15 @@ _CONSTANTS = (
     *struct.unpack_from("<8Q", _XXH3_SECRET, 11),
     *_XXH3_ACCUMULATORS,
 )
-SCRAMBLE_KEY_AT, LAST_STRIPE_KEY_AT, MERGE_KEY_AT, ACCUMULATORS_AT, SUMS_AT = 16, 24, 32, 40, 48
+SCRAMBLE_KEY_AT = 16
+LAST_STRIPE_KEY_AT = 24
+MERGE_KEY_AT = 32
+ACCUMULATORS_AT = 40
+HOST_COPY_AT = 48
+UPLOADS_ADDRESSES_AT = 49
+MAILBOX_AT = 50
+# The kernel works in "sum" and "finished chunks", and leaves both at zero for the next launch.
+ROW = ("first chunk", "mailbox", "bytes", "header", "sum", "finished chunks", "innermost stride")
 
 
 class Launch(NamedTuple):
@@ -47,40 +61,32 @@ class Launch(NamedTuple):
     divisions: int
     chunks: int
     tensors: int
-    first_sum: int
     first_row: int
 
 
 class Table(NamedTuple):
-    slots: list[int]  # Whose digest each sum is.
+    tensors: int
     words: torch.Tensor
     launches: list[Launch]
 
-    def places_of_addresses(self) -> np.ndarray:
-        """Return where each tensor's address is among the words, in the order of the slots."""
-        rows = [row + np.arange(tensors) * (4 + 3 * divisions) for _, divisions, _, tensors, _, row in self.launches]
-        return np.concatenate(rows) + 1
 
-
-def build_table(entries: list[tuple[int, int, Layout]]) -> Table:
-    """Return the table for tensors that are each given as a slot, an address and a layout."""
+def build_table(layouts: Sequence[Layout], addresses: Sequence[int]) -> Table:
+    """Return the table for tensors that lie at these addresses, or at others with the same alignments."""
     groups = defaultdict(list)
-    for slot, address, layout in entries:
+    for number, (layout, address) in enumerate(zip(layouts, addresses, strict=True)):
         unit, divisions, addressing = _addressing(layout.run, layout.steps, address % VECTOR_BYTES)
-        groups[unit, divisions].append((slot, address, layout, addressing))
-    slots: list[int] = []
-    sums: list[int] = []
-    rows: list[int] = []
+        groups[unit, divisions].append((MAILBOX_AT + 2 * number, layout, addressing))
+    words = [*_CONSTANTS, 0, 0] + [0, 0] * len(layouts)
     launches = []
     for (unit, divisions), group in groups.items():
-        first_sum, first_row, chunks = SUMS_AT + len(sums), SUMS_AT + len(entries) + len(rows), 0
-        for slot, address, layout, addressing in group:
-            slots.append(slot)
-            sums.append(layout.header)
-            rows += (chunks, address, layout.nbytes, *addressing)
+        first_row = len(words)
+        chunks = 0
+        for mailbox, layout, addressing in group:
+            words += (chunks, mailbox, layout.nbytes, layout.header, 0, 0, *addressing)
             chunks += -(-layout.nbytes // CHUNK_BYTES)
-        launches.append(Launch(unit, divisions, chunks, len(group), first_sum, first_row))
-    return Table(slots, torch.from_numpy(np.array([*_CONSTANTS, *sums, *rows], dtype=np.uint64)), launches)
+        launches.append(Launch(unit, divisions, chunks, len(group), first_row))
+    words[UPLOADS_ADDRESSES_AT] = sum(launch.chunks for launch in launches) > _MOST_CHUNKS_WITHOUT_UPLOAD
+    return Table(len(layouts), torch.from_numpy(np.array(words, dtype=np.uint64)), launches)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -123,3 +124,39 @@ def test_pinned_memory_is_used_again_only_once_its_digests_are_read():
     assert torch.cuda.host_memory_stats()["active_requests.allocated"] == allocations > 0
     assert first.result() == found
     assert [*found, *unread.result(), *later] == [by_definition(tensor.cpu()) for tensor in tensors]
+
+
+def test_a_dropped_submission_writes_into_nobody_elses_pinned_memory():
+    tensors = [torch.ones(8, device="cuda")]
+    hasher = Hasher()
+    hasher.submit(tensors).result()
+    torch.cuda._sleep(500_000_000)
+    hasher.submit(tensors)
+    del hasher
+    gc.collect()
+    others = [torch.zeros(64, dtype=torch.int64).pin_memory() for _ in range(200)]
+    torch.cuda.synchronize()
+    assert not any(other.any() for other in others)
+
+
+def test_a_repeated_small_submission_is_kernels_alone():
+    hasher = Hasher()
+    hasher.submit(model_state(2)).result()
+    moved = model_state(2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        digests = hasher.submit(moved).result()
+    assert {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA} == {
+        "_hash_chunks"
+    }
+    assert digests == [by_definition(tensor.cpu()) for tensor in moved]
+
+
+@pytest.mark.parametrize("elements", [100_000, 20_000_000])
+def test_a_used_table_follows_its_tensors(elements):
+    """Only the larger one's addresses are uploaded."""
+    hasher = Hasher()
+    steps = [[torch.randn(elements, device="cuda"), torch.randn(3, device="cuda")] for _ in range(3)]
+    expected = [[fingerprint(tensor.cpu()) for tensor in tensors] for tensors in steps]
+    for step in (0, 1, 1, 2, 0):
+        torch.cuda._sleep(10_000_000)
+        assert hasher.submit(steps[step]).result() == expected[step]

@@ -39,13 +39,13 @@ print("parent collects:", gc.isenabled())
 
 ON_GPU = """
 import gc, sys, torch
-from lightning_det.hashing import cuda
+from lightning_det.hashing import Hasher, cuda
 
 if sys.argv[1] == "unguarded":
     cuda.keep_garbage_in_parent = lambda: None
 gc.disable()
-cycle = [cuda.Plan([torch.ones(8, device="cuda")])]
-cycle += [cycle[0].launch(), cycle]
+cycle = [Hasher()]
+cycle += [cycle[0].submit([torch.ones(8, device="cuda")]).result(), cycle]
 del cycle
 print(*torch.utils.data.DataLoader(["loaded"], None, num_workers=1, worker_init_fn=lambda _: gc.collect()))
 """

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from lightning_det.hashing import Hasher, fingerprint
-from lightning_det.hashing.host import digest_counters
 from lightning_det.hashing.layout import Likeness
 from tests.hashing.samples import by_definition
 
@@ -22,12 +21,15 @@ def test_mixed_lists_keep_their_order(device):
     assert hasher.submit([]).result() == []
 
 
-@pytest.mark.parametrize("counts", [[3.0, 3.0, 4.0], [0.0, -0.0, 3.0], [3.0, float("nan")]])
+@pytest.mark.parametrize("counts", [[3.0, 3.0], [3.0, 3.0, 4.0], [0.0, -0.0], [3.0, float("nan")]])
 def test_step_counts_beside_other_tensors(device, counts):
-    tensors = [torch.ones(2, device=device), *map(torch.tensor, counts)]
-    expected = list(map(by_definition, tensors))
-    assert Hasher().submit(tensors).result() == expected
-    assert digest_counters(tensors[1:]) == (expected[1:] if counts[-1] == 4 else None)
+    hasher = Hasher()
+    others = [torch.ones(2, device=device)] if device == "cuda" else []
+    tensors = [*(torch.tensor(2.0) for _ in counts), *others]
+    assert hasher.submit(tensors).result() == list(map(by_definition, tensors))
+    for tensor, count in zip(tensors, counts, strict=False):
+        tensor.fill_(count)
+    assert hasher.submit(tensors).result() == list(map(by_definition, tensors))
 
 
 def test_digests_are_of_the_values_at_submission(device):
@@ -35,6 +37,10 @@ def test_digests_are_of_the_values_at_submission(device):
     in_flight = [hasher.submit([tensor.add_(1)]) for _ in range(8)]
     expected = [[by_definition(torch.full((100_000,), step + 1.0))] for step in range(8)]
     assert [pending.result() for pending in in_flight] == expected
+
+
+class Subclass(torch.Tensor):
+    pass
 
 
 CHANGES = {
@@ -47,6 +53,8 @@ CHANGES = {
     "conjugated": lambda tensor: tensor.conj(),
     "negated": torch._neg_view,
     "sparse": lambda tensor: tensor.to_sparse(),
+    "subclassed": lambda tensor: (tensor + 1).as_subclass(Subclass),
+    "a digest": lambda tensor: 7,
     "moved": lambda tensor: tensor.cpu() + 1,
     "freed": lambda tensor: (tensor.untyped_storage().resize_(0), tensor)[1],
 }
