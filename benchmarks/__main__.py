@@ -41,6 +41,7 @@ ON_CPU = {
 ON_GPU = {
     "gpu-steps": zoo_steps.measure,
     "gpu-control": zoo_steps.control,
+    "gpu-host-time": steps.host_time,
     "gpu-compiled": steps.compiled,
     "gpu-ranks": shared_card.measure,
     "gpu-overlap": summation.overlap_on_nccl,

@@ -25,9 +25,9 @@ def gpt2(rows: int = 16, length: int = 1024, n_embd: int = 768) -> Job:
     return Learner(net, lambda net, ids: net(ids, labels=ids).loss), (torch.randint(50257, (rows, length)),)
 
 
-def many_layers() -> Job:
+def many_layers(layers: int = 100) -> Job:
     """Little arithmetic for each tensor, so that any cost by tensor shows."""
-    net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(100)))
+    net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(layers)))
     return Learner(net, lambda net, rows: net(rows).square().mean()), (torch.randn(8, 16),)
 
 

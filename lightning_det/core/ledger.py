@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from lightning_det.ledger.finding import Finding
 from lightning_det.ledger.header import RunSettings, Verdict
 from lightning_det.ledger.reader import Place, UnreadableError, find_branch, find_reference
 from lightning_det.ledger.record import END, STEP, UNSAVED, When
-from lightning_det.ledger.recorder import Sample, record_of
+from lightning_det.ledger.recorder import Sample
 from lightning_det.ledger.store import Bookmark, Segment, Store, part_name
 from lightning_det.ledger.verification import Progress, Verification, data_ended_early
 from lightning_det.ledger.writer import Writer
@@ -29,6 +30,10 @@ from lightning_det.state.user.losses import Losses
 # A kill may lose this many steps or this much time, whichever is more. Only past both is a GPU waited for.
 _STEPS_IN_FLIGHT = 7
 _SECONDS_IN_FLIGHT = 0.9
+# Short steps pile up for this long, within the bound above: several are encoded and written nearly as fast as one.
+_SECONDS_OF_A_PILE = 0.025
+# These steps never wait in a pile, since they are the proof of a resume after an early kill.
+_PROMPT_STEPS_AFTER_SAVE = 100
 
 
 class Ledger:
@@ -62,11 +67,14 @@ class Ledger:
         self._verification = Verification(ranks.rank)
         self._in_flight: deque[tuple[When, Sample, float]] = deque()
         self._findings: list[Finding] = []
+        self._pile_ends_at = 0.0
+        self._prompt_steps = 0
 
     def open(self, batch: int, header: RunSettings, parent: Segment | None = None, *, later: bool = False) -> None:
         """With `later`, no file is made before `start_writing`."""
         if parent:
             self.segment = self._ranks.broadcast(parent.continued_from(batch))
+            self._prompt_steps = _PROMPT_STEPS_AFTER_SAVE
         header = header | RunSettings(every_n_steps=self._options.every_n_steps, ignore=self._options.ignore)
         warn = partial(self._messages.warn, any_rank=True)
         self._writer = Writer(self._store, self.segment, self._ranks.rank, header, warn)
@@ -157,30 +165,47 @@ class Ledger:
     def add_parameters(self, when: When, digests: Any) -> None:
         self._replicas.add(when, digests)
 
-    def poll(self) -> None:
+    def poll(self, *, may_pile: bool = False) -> None:
         """Takes in the steps whose digests have arrived. A single rank has nobody to wait for, and acts at once."""
         was_comparing = not self._verification.progress.ended or self._verification.progress.may_regain
         flight = self._in_flight
-        while flight and (
-            flight[0][1].ready()
-            or (len(flight) > _STEPS_IN_FLIGHT and time.monotonic() - flight[0][2] > _SECONDS_IN_FLIGHT)
-        ):
-            self._take_in()
+        now = time.monotonic()
+        has_room = len(flight) <= _STEPS_IN_FLIGHT and now < self._pile_ends_at
+        if may_pile and has_room and not (was_comparing or self._prompt_steps):
+            return
+        self._pile_ends_at = now + _SECONDS_OF_A_PILE
+        self._prompt_steps = max(self._prompt_steps - 1, 0)
+        self._take_in_while(lambda: flight[0][1].ready() or self._is_overdue())
         if was_comparing and self._ranks.size == 1:
             self._settle([self._verification.progress], self._findings, final=False)
 
+    def _is_overdue(self) -> bool:
+        flight = self._in_flight
+        return len(flight) > _STEPS_IN_FLIGHT and time.monotonic() - flight[0][2] > _SECONDS_IN_FLIGHT
+
+    def _take_in_while(self, is_next_due: Callable[[], bool] = lambda: True) -> None:
+        while self._in_flight and is_next_due():
+            self._take_in()
+        if self._writer:
+            self._writer.write()
+
+    def _take_in_arrived(self) -> None:
+        """Neither waits for the device nor fails with it."""
+        self._take_in_while(lambda: not self._reporting.raised and _has_arrived(self._in_flight[0][1]))
+
     def _take_in(self) -> None:
         when, sample, _ = self._in_flight.popleft()
-        digests = sample.digests()
-        record = record_of(when, digests, sample.uncompared)
+        record = sample.record(when)
         self._hazards.check(when.batch, self._verification, self._writer)
         if UNSAVED in record.groups and self._losses.is_undecided:
             self._losses.judge(self._verification.matches_of(record, UNSAVED))
             self._update_losses()
-        for finding in self._verification.compare(record):
-            self._add_difference(finding)
-        if "param" in digests and when.moment != END:  # rank 0 alone may load the best weights at the end
-            self._replicas.add(when, digests["param"])
+        if not self._verification.progress.ended:
+            for finding in self._verification.compare(record):
+                self._add_difference(finding)
+        # At the end, rank 0 alone may load the best weights.
+        if self._ranks.size > 1 and "param" in record.groups and when.moment != END:
+            self._replicas.add(when, sample.digests()["param"])
         if self._writer:
             self._writer.append(record)
 
@@ -198,8 +223,7 @@ class Ledger:
         """A pass has run out of batches after `last`. Not for one that a limit or a stop has ended."""
         if self._verification.progress.ended:
             return
-        while self._in_flight:
-            self._take_in()
+        self._take_in_while()
         if finding := self._verification.compare_end_of_data(last):
             self._add_difference(finding)
         if self._ranks.size == 1:
@@ -214,8 +238,7 @@ class Ledger:
 
     def agree(self, *, final: bool = False) -> None:
         """Called on all ranks at the same step. Raises on all of them, or on none."""
-        while self._in_flight:
-            self._take_in()
+        self._take_in_while()
         self._update_losses()
         everyones = self._ranks.exchange((self._verification.progress, self._findings, self._replicas.summary()))
         findings = [finding for _, found, _ in everyones for finding in found]
@@ -263,6 +286,8 @@ class Ledger:
 
     def bookmark(self) -> Bookmark:
         """Syncs the records so far, and tells where the next one will lie."""
+        self._prompt_steps = _PROMPT_STEPS_AFTER_SAVE
+        self._take_in_arrived()  # after an exception, the ranks have not agreed
         if self._unwritten_from is not None:
             return Bookmark(part_name(self._unwritten_from, 0), 0)
         return self._writer.bookmark() if self._writer else Bookmark("", 0)
@@ -274,8 +299,7 @@ class Ledger:
     def close(self) -> None:
         """Also reached after an exception, when the other ranks cannot be asked and the device may be broken."""
         try:
-            while self._in_flight and not self._reporting.raised and _has_arrived(self._in_flight[0][1]):
-                self._take_in()
+            self._take_in_arrived()
             if self._ranks.size == 1 and not self._reporting.raised:
                 self._judge([self._verification.progress], self._findings, final=True)
         finally:

@@ -92,7 +92,7 @@ class Parts:
         self.recorder = Recorder(
             self.tensors,
             self.rngs.digests,
-            self.tracked.values,
+            self.tracked.values if self.options.track else dict,
             self.extra_tensors.caches,
             self.ignored,
             self.messages.warn,

@@ -16,19 +16,28 @@ class Steps:
     """The methods stand in the order of their calls."""
 
     def __init__(self, run: Parts) -> None:
-        self.user_values = UserValues(run.ignored)
         self._run = run
         self._recorder = run.recorder
+        self._losses = run.user_state.losses
+        self._first_steps = run.user_state.first_steps
+        self._user_values: UserValues | None = None
         self._is_in_step = False
         self._has_checked_coverage = False  # the first update shows what the optimizers train
         self._recording: When | None = None
         self._held: tuple[When, Sample] | None = None
 
+    @property
+    def user_values(self) -> UserValues:
+        """Made on first use, so that a run whose script hands in no values spends nothing on them."""
+        self._user_values = self._user_values or UserValues(self._run.ignored)
+        return self._user_values
+
     def begin(self) -> None:
         run = self._run
         run.rngs.renew_rnn_dropout()
         self._is_in_step = True
-        run.user_state.losses.begin_step()
+        if self._losses.wants_digests:
+            self._losses.begin_step()
         batch = run.position.batches - 1
         if run.ledger.wants(batch):
             self._recording = run.position.when(batch, STEP)
@@ -81,23 +90,28 @@ class Steps:
 
     def end(self) -> None:
         self.hold()
-        self.commit()
+        self.commit(may_pile=True)
 
     def hold(self) -> None:
         """Takes the step's last fingerprints, for a host that cannot tell yet whether the step was whole."""
-        run = self._run
-        run.rngs.renew_rnn_dropout()
-        if self._is_in_step:
-            self._is_in_step = False
-            run.user_state.first_steps.after_step()
+        self._run.rngs.renew_rnn_dropout()
+        was_in_step = self._is_in_step
+        self._is_in_step = False
+        if was_in_step and self._first_steps.wants_steps:
+            self._first_steps.after_step()
         if self._recording:
-            self._recorder.take_unsaved(run.user_state.losses.digests_after_step())
-            self._held = (self._recording, self.user_values.added_to(self._recorder.end_step()))
+            if self._losses.wants_digests:
+                self._recorder.take_unsaved(self._losses.digests_after_step())
+            self._held = (self._recording, self._with_user_values(self._recorder.end_step()))
             self._recording = None
-        self.user_values.forget_metrics()
+        if self._user_values:
+            self._user_values.forget_metrics()
 
-    def commit(self) -> None:
-        """The held step was whole."""
+    def _with_user_values(self, sample: Sample) -> Sample:
+        return self._user_values.added_to(sample) if self._user_values else sample
+
+    def commit(self, *, may_pile: bool = False) -> None:
+        """The held step was whole. With `may_pile`, a short one may be written with the next, or as the run closes."""
         run = self._run
         if self._held:
             when, sample = self._held
@@ -106,7 +120,7 @@ class Steps:
             if not self._has_checked_coverage and run.position.when(when.batch, STEP).step > when.step:
                 self._has_checked_coverage = True
                 run.ledger.check_coverage(run.coverage)
-        run.ledger.poll()
+        run.ledger.poll(may_pile=may_pile)
 
     def drop(self) -> None:
         """The batch was not trained on."""
@@ -128,7 +142,7 @@ class Steps:
     def take_ending(self, other_models: dict[str, int]) -> None:
         """The closing hooks may change the weights, and no step follows that would show it."""
         if not self._held:  # or a run that has the held step would find it missing from the record
-            self._add(self._after_last_batch(END), self.user_values.added_to(self._recorder.ending(other_models)))
+            self._add(self._after_last_batch(END), self._with_user_values(self._recorder.ending(other_models)))
 
     def _after_last_batch(self, moment: int) -> When:
         position = self._run.position

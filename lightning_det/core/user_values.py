@@ -23,8 +23,8 @@ class UserValues:
     def take_of_step(self, values: Mapping[str, Any]) -> None:
         for name, value in self._compared(values).items():
             found = leaves(value, "")
-            pending = self._hashers[name].submit([found.structure, *found.values])
-            self._of_step.taken.append(({"tracked": (name,) * (len(found.values) + 1)}, pending))
+            digests = [found.structure, *found.values]
+            self._of_step.take(self._hashers[name], {"tracked": ((name,) * len(digests), digests)})
 
     def take_metrics(self, values: Mapping[str, Any]) -> None:
         """They go into the next record, since only the script knows how often and where it validates."""
@@ -40,9 +40,9 @@ class UserValues:
         self._has_all_metrics = True
 
     def added_to(self, sample: Sample) -> Sample:
-        sample.taken += self._of_step.taken
+        sample.extend(self._of_step)
         if self._has_all_metrics and (metrics := self._metrics):
-            sample.taken.append(({"metric": tuple(metrics)}, Hasher().submit(list(metrics.values()))))
+            sample.take(Hasher(), {"metric": (tuple(metrics), list(metrics.values()))})
         self._of_step = Sample()
         self._metrics = {}
         return sample

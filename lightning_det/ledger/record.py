@@ -1,12 +1,13 @@
 """One step's fingerprints, grouped by kind."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import xxhash
+
+from lightning_det.hashing.definition import pack
 
 # In their order within a step.
 KINDS = (
@@ -98,6 +99,9 @@ def _digest_of_names(names: tuple[str, ...]) -> int:
 
 
 def group_of(kind: str, names: tuple[str, ...], digests: Sequence[int]) -> Group:
-    packed = struct.pack(f"<{len(digests)}Q", *digests)
+    return group_of_packed(kind, names, pack(digests))
+
+
+def group_of_packed(kind: str, names: tuple[str, ...], packed: bytes) -> Group:
     tags = packed if kind in SEPARATE_KINDS else memoryview(packed).cast("H")[::4].tobytes()
     return Group(names, xxhash.xxh3_64_intdigest(packed, _digest_of_names(names)), tags)

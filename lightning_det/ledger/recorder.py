@@ -2,55 +2,79 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import torch
 
 from lightning_det.hashing import Hasher, Pending, combine, leaves
-from lightning_det.ledger.hyperparameters import hyperparameters
+from lightning_det.hashing.definition import DIGEST_BYTES, pack, unpack
+from lightning_det.ledger.hyperparameters import OptimizerSettings
 from lightning_det.ledger.ignored import Ignored
-from lightning_det.ledger.record import UNSAVED, Record, Uncompared, When, group_of
-from lightning_det.ledger.tensors import Named, Tensors
+from lightning_det.ledger.record import UNSAVED, Record, Uncompared, When, group_of_packed
+from lightning_det.ledger.tensors import Named, State, Tensors
 
 _NO_GRADIENT = 0
 
+_NamedBytes = tuple[tuple[str, ...], bytes]
 
-@dataclass
+
 class Sample:
     """Digests by kind, which may still be on their way from the device."""
 
-    taken: list[tuple[dict[str, tuple[str, ...]], Pending]] = field(default_factory=list)
-    uncompared: Uncompared = frozenset()
+    def __init__(self) -> None:
+        self.kinds: set[str] = set()
+        self.uncompared: Uncompared = frozenset()
+        self._names: list[dict[str, tuple[str, ...]]] = []
+        self._pending: list[Pending] = []
+
+    def take(self, hasher: Hasher, named_by_kind: State) -> None:
+        """Hashes the values in one submission."""
+        names = {}
+        values = []
+        for kind, named in named_by_kind.items():
+            if named[0]:
+                names[kind] = named[0]
+                values += named[1]
+        if names:
+            self._pending.append(hasher.submit(values))
+            self._names.append(names)
+            self.kinds.update(names)
+
+    def extend(self, other: "Sample") -> None:
+        self._pending += other._pending
+        self._names += other._names
+        self.kinds |= other.kinds
 
     def ready(self) -> bool:
-        return all(pending.ready() for _, pending in self.taken)
+        return all(map(Pending.ready, reversed(self._pending)))  # the latest is the likeliest to be missing
 
-    def digests(self) -> dict[str, Named]:
-        found: dict[str, Named] = {}
-        for kinds, pending in self.taken:
-            digests = pending.result()
-            start = 0
-            for kind, names in kinds.items():
-                earlier_names, earlier = found.get(kind, ((), []))
-                found[kind] = earlier_names + names, earlier + digests[start : start + len(names)]
-                start += len(names)
+    def digests(self) -> State:
+        return {kind: (names, unpack(packed)) for kind, (names, packed) in self._packed().items()}
+
+    def record(self, when: When) -> Record:
+        groups = {kind: group_of_packed(kind, names, packed) for kind, (names, packed) in self._packed().items()}
+        return Record(when, groups, self.uncompared)
+
+    def _packed(self) -> dict[str, _NamedBytes]:
+        found: dict[str, _NamedBytes] = {}
+        for names_by_kind, pending in zip(self._names, self._pending, strict=True):
+            packed = pending.packed()
+            end = 0
+            for kind, names in names_by_kind.items():
+                start = end
+                end += DIGEST_BYTES * len(names)
+                earlier_names, earlier = found.get(kind, ((), b""))
+                found[kind] = earlier_names + names, earlier + packed[start:end]
         if "tracked" in found:
-            found["tracked"] = _one_for_each_name(found["tracked"])
+            found["tracked"] = _one_for_each_name(*found["tracked"])
         return found
 
 
-def _one_for_each_name(named: Named) -> Named:
+def _one_for_each_name(names: tuple[str, ...], packed: bytes) -> _NamedBytes:
     parts = defaultdict(list)
-    for name, digest in zip(*named, strict=True):
+    for name, digest in zip(names, unpack(packed), strict=True):
         parts[name].append(digest)
-    return tuple(parts), list(map(combine, parts.values()))
-
-
-def record_of(when: When, digests: dict[str, Named], uncompared: Uncompared) -> Record:
-    groups = {kind: group_of(kind, names, values) for kind, (names, values) in digests.items()}
-    return Record(when, groups, uncompared)
+    return tuple(parts), pack(list(map(combine, parts.values())))
 
 
 class Recorder:
@@ -69,14 +93,16 @@ class Recorder:
         self._caches = caches
         self._ignored = ignored
         self._warn = warn
-        self._hashers: defaultdict[Any, Hasher] = defaultdict(Hasher)
+        self._settings = OptimizerSettings()
+        self._hashers: defaultdict[Any, Hasher] = defaultdict(Hasher)  # one for each list that recurs
         self._opaque_types: set[str] = set()
         self._step = Sample()
         self._has_inputs = False
 
     def _take(self, sample: Sample, kind: str, named: Named, variant: int | str = 0) -> None:
-        if (named := self._ignored.removed_from(kind, named))[0]:
-            sample.taken.append(({kind: named[0]}, self._hashers[kind, variant].submit(named[1])))
+        if self._ignored.paths:
+            named = self._ignored.removed_from(kind, named)
+        sample.take(self._hashers[kind, variant], {kind: named})
 
     def begin_step(self) -> None:
         self._step = Sample()
@@ -102,12 +128,8 @@ class Recorder:
         """Takes the generators and the optimizers' settings after the forward pass, to show a stray draw in it."""
         if not self._has_inputs:
             self._has_inputs = True
-            self._take(self._step, "rng", self._rng_digests())
-            self._take_settings(self._step)
-
-    def _take_settings(self, sample: Sample) -> None:
-        self._take(sample, "lr", self._tensors.learning_rates())
-        self._take(sample, "hyperparameter", hyperparameters(self._tensors.groups()))
+            inputs = {"rng": self._rng_digests(), **self._settings.read(self._tensors.groups())}
+            self._step.take(self._hashers["inputs"], inputs)
 
     def take_gradients(self, parameters: list[Any]) -> None:
         parameters = self._tensors.with_compared_gradients(parameters)
@@ -124,7 +146,7 @@ class Recorder:
             self._take(self._step, UNSAVED, (tuple(digests), list(digests.values())))
 
     def has_taken(self, kind: str) -> bool:
-        return any(kind in kinds for kinds, _ in self._step.taken)
+        return kind in self._step.kinds
 
     def end_step(self) -> Sample:
         self._take_state(self._step)
@@ -133,12 +155,10 @@ class Recorder:
     def _take_state(self, sample: Sample, *, whole: bool = False) -> None:
         """Submits all tensors at once, since each submission costs several calls into the GPU's driver."""
         state = self._tensors.state()
-        if not whole:
+        if self._ignored.paths and not whole:
             state["buffer"] = self._ignored.removed_from("buffer", state["buffer"])
-        values = [*chain.from_iterable(values for _, values in state.values())]
-        kinds = {kind: names for kind, (names, _) in state.items() if names}
-        sample.taken.append((kinds, self._hashers["state"].submit(values)))
-        if "buffer" in kinds and not whole:
+        sample.take(self._hashers["state"], state)
+        if state["buffer"][0] and not whole:
             sample.uncompared |= {("buffer", name) for name in self._caches()}
         for path, value in self._tracked().items():
             found = leaves(value, "")
@@ -147,7 +167,7 @@ class Recorder:
     def state(self) -> Sample:
         """The fingerprints of all that a checkpoint must give back."""
         sample = Sample()
-        self._take_settings(sample)
+        sample.take(self._hashers["settings"], self._settings.read(self._tensors.groups()))
         self._take_state(sample, whole=True)
         return sample
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress
-from operator import methodcaller
+from operator import is_, methodcaller
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ Named = tuple[tuple[str, ...], list[Any]]
 State = dict[str, Named]  # by kind
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_VALUES = methodcaller("values")  # a TorchScript module's tables are no dicts
+_VALUES = methodcaller("values")
 # FSDP and DeepSpeed mark the tensors that they manage with these attributes.
 _MARKS_OF_ENGINES = ("_is_flat_param", "_fsdp_flattened", "ds_id", "ds_tensor")
 
@@ -35,7 +35,10 @@ def local_optimizer(optimizer: Any) -> Any:
 
 
 def parameters_of(optimizer: Any) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[nn.Parameter] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def trained_by(optimizer: Any) -> list[Any]:
@@ -68,6 +71,24 @@ def _is_users_own(tensor: torch.Tensor) -> bool:
     return _is_ordinary(tensor) and not is_empty(tensor) and vars(tensor).keys().isdisjoint(_MARKS_OF_ENGINES)
 
 
+class _Values:
+    """The values of one small table in each module, as they are now. Most of those tables are empty, and stay so."""
+
+    def __init__(self, tables: list[Any]) -> None:
+        self._tables = tables
+        self._are_dicts = all(isinstance(table, dict) for table in tables)  # a TorchScript module's are not
+        self._sort()
+
+    def _sort(self) -> None:
+        self._empty = [table for table in self._tables if self._are_dicts and not table]
+        self._views = [table.values() for table in self._tables if not self._are_dicts or table]
+
+    def read(self) -> list[Any]:
+        if not self._are_dicts or any(self._empty):
+            self._sort()
+        return list(chain.from_iterable(self._views))
+
+
 class _Table:
     """The parameters or the buffers of a list of modules. Names are rebuilt only when the members change.
 
@@ -81,17 +102,15 @@ class _Table:
         self._of_parameters = of_parameters
         tables = ((prefix, module._parameters if of_parameters else module._buffers) for prefix, module in modules)
         self._tables: list[tuple[str, Any]] = list(tables)
-        self._views = [table.values() for _, table in self._tables]
-        self._are_views_live = all(isinstance(table, dict) for _, table in self._tables)
-        self._members: list[int] | None = None
+        self._values = _Values([table for _, table in self._tables])
+        self.members: list[int] | None = None  # a new list after each change
         self._names: tuple[str, ...] = ()
         self._kept: list[bool] = []
         self._shards: dict[int, Any] = {}
 
     def read(self) -> Named:
-        views = self._views if self._are_views_live else [table.values() for _, table in self._tables]
-        values = list(chain.from_iterable(views))
-        if (members := list(map(id, values))) != self._members:
+        values = self._values.read()
+        if (members := list(map(id, values))) != self.members:
             self._plan(values, members)
         if self._shards:
             values = list(map(self._shards.get, members, values))
@@ -100,7 +119,7 @@ class _Table:
 
     def _plan(self, values: list[Any], members: list[int]) -> None:
         """Lists a tied parameter once, but a shared buffer under each name: it may be one tensor now and two later."""
-        self._members = members
+        self.members = members
         self._kept = [value is not None for value in values]
         if self._of_parameters:
             first_use = {member: number for number, member in reversed(list(enumerate(members)))}
@@ -128,30 +147,27 @@ class Tensors:
     def __init__(self, module: nn.Module, optimizers: Callable[[], Sequence[Any]]) -> None:
         self._module = module
         self.optimizers = optimizers
-        self._child_tables: list[dict[str, Any]] = []
+        self._child_tables = _Values([])
         self._children: list[Any] | None = None
         self._modules: dict[str, nn.Module] = {}
         self._names_by_id: dict[int, str] = {}
-        self._optimizer_members: list[int] | None = None
-        self._owners: list[Any] = []
-        self._states: list[Any] = []
-        self._state_keys: tuple[list[int], list[Any]] | None = None
-        self._state_names: tuple[str, ...] = ()
+        self._optimized: _Optimized | None = None
         self._module_order: Order | None = None
         self._optimized_order: Order | None = None
         self._outside: Named = (), []
-        self._outside_found_for: Any = None
+        self._outside_found_for: list[int] | None = None
+        self._members_at_last_state: list[int] | None = None
 
     def list_module_in(self, order: Order) -> None:
         """A tied parameter has the name of its first use, so names may change too."""
         self._module_order = order
         self._children = None
         self._names_by_id = {}
-        self._optimizer_members = None
+        self._optimized = None
 
     def list_optimized_in(self, order: Order) -> None:
         self._optimized_order = order
-        self._optimizer_members = None
+        self._optimized = None
 
     def in_order(self, optimized: list[Any]) -> list[Any]:
         """Parameters of the optimizers, as the fingerprints list them."""
@@ -177,16 +193,15 @@ class Tensors:
 
     def modules(self) -> dict[str, nn.Module]:
         """The modules by their prefix, such as `encoder.conv.`, without what wrappers add to it."""
-        children = list(chain.from_iterable(map(_VALUES, self._child_tables)))
-        if children != self._children:
+        if self._child_tables.read() != self._children:
             named = [
                 (without_wrappers(f"{name}.".lstrip(".")), module) for name, module in self._module.named_modules()
             ]
             if order := self._module_order:
                 named = [named[position] for position in order.positions([prefix for prefix, _ in named])]
             self._modules = dict(named)
-            self._child_tables = [module._modules for _, module in named]
-            self._children = list(chain.from_iterable(table.values() for table in self._child_tables))
+            self._child_tables = _Values([module._modules for _, module in named])
+            self._children = self._child_tables.read()
             self._parameters = _Table(named, order, of_parameters=True)
             self._buffers = _Table(named, order, of_parameters=False)
         return self._modules
@@ -219,16 +234,21 @@ class Tensors:
             self._outside = tuple(found), list(found.values())
         return self._outside
 
-    def state(self) -> dict[str, Named]:
+    def state(self) -> State:
         names, parameters = self.parameters()
         buffers = self._buffers.read()
-        outside_names, outside = self._outside_of((names, parameters), buffers)
-        names += outside_names
-        parameters += outside
-        if partitions := list(chain.from_iterable(map(partitions_of, self.optimizers()))):
-            names = names + self.names_of(partitions)
-            parameters = parameters + partitions
-        return {"param": (names, parameters), "buffer": buffers, "optimizer": self._optimizer_state()}
+        optimizers = self.optimizers()
+        if not (self._optimized and self._optimized.holds_for(optimizers)):
+            self._optimized = _Optimized(optimizers, self)
+            self._members_at_last_state = None
+        if self._members_at_last_state is not self._parameters.members:
+            self._members_at_last_state = self._parameters.members
+            self._outside_of((names, parameters), buffers)
+        optimized = self._optimized
+        if self._outside[0] or optimized.partitions:
+            names = names + self._outside[0] + self.names_of(optimized.partitions)
+            parameters = parameters + self._outside[1] + optimized.partitions
+        return {"param": (names, parameters), "buffer": buffers, "optimizer": optimized.state()}
 
     def names_of(self, parameters: list[Any]) -> tuple[str, ...]:
         try:
@@ -241,35 +261,53 @@ class Tensors:
             self._names_by_id |= {id(item): name for name, item in zip(*self.parameters(), strict=True)}
             return tuple(self._names_by_id.setdefault(id(item), "unnamed parameter") for item in parameters)
 
-    def _optimizer_state(self) -> Named:
-        """Looking up and naming each parameter's state is slow, so it is done only when the tables change."""
-        optimizers = list(map(local_optimizer, self.optimizers()))
-        tables = [table for each in optimizers for table in (trained_by(each), each.state, each.state.values())]
-        if (members := list(map(id, chain.from_iterable(tables)))) != self._optimizer_members:
-            pairs = [(item, each.state.get(item)) for each in optimizers for item in self.in_order(trained_by(each))]
-            self._optimizer_members = members
-            self._state_keys = None
-            # Pruning renames parameters, so every process names them all now, whether they have state or not.
-            self.names_of([item for item, _ in pairs])
-            self._owners = [item for item, state in pairs if state is not None]
-            self._states = [state for _, state in pairs if state is not None]
+
+class _Optimized:
+    """What the optimizers train, and each one's table of state. Looking those up and naming them is slow."""
+
+    def __init__(self, optimizers: Sequence[Any], tensors: Tensors) -> None:
+        self._names_of = tensors.names_of
+        self._has_engine = any(map(inner_optimizer, optimizers))
+        self._members = self._members_of(optimizers)
+        self.partitions = list(chain.from_iterable(map(partitions_of, optimizers)))
+        pairs = [
+            (item, optimizer.state.get(item))
+            for optimizer in map(local_optimizer, optimizers)
+            for item in tensors.in_order(trained_by(optimizer))
+        ]
+        # Pruning renames parameters, so every process names them all now, whether they have state or not.
+        tensors.names_of([item for item, _ in pairs])
+        self._owners = [item for item, state in pairs if state is not None]
+        self._states = [state for _, state in pairs if state is not None]
+        self._keys: tuple[list[int], list[Any]] | None = None
+        self._names: tuple[str, ...] = ()
+
+    def _members_of(self, optimizers: Sequence[Any]) -> list[Any]:
+        members = []
+        for optimizer in optimizers:
+            local = local_optimizer(optimizer)
+            members.append(local)
+            members += parameters_of(optimizer)
+            if self._has_engine or local is not optimizer:
+                members += trained_by(local)
+            members += local.state
+            members += local.state.values()
+        return members
+
+    def holds_for(self, optimizers: Sequence[Any]) -> bool:
+        members = self._members_of(optimizers)
+        return len(members) == len(self._members) and all(map(is_, members, self._members))
+
+    def state(self) -> Named:
         keys = list(map(len, self._states)), list(chain.from_iterable(self._states))
-        if keys != self._state_keys:
-            owners = zip(self.names_of(self._owners), self._states, strict=True)
-            self._state_keys = keys
-            self._state_names = tuple(f"{name}.{key}" for name, state in owners for key in state)
-        return _flattened(self._state_names, list(chain.from_iterable(map(_VALUES, self._states))))
-
-    def learning_rates(self) -> Named:
-        rates = {
-            rate_name(number, group_number): group.get("lr")
-            for number, groups in enumerate(self.groups())
-            for group_number, group in enumerate(groups)
-        }
-        return _flattened(tuple(rates), list(rates.values()))
+        if keys != self._keys:
+            owners = zip(self._names_of(self._owners), self._states, strict=True)
+            self._names = tuple(f"{name}.{key}" for name, state in owners for key in state)
+            self._keys = keys
+        return flattened(self._names, list(chain.from_iterable(map(_VALUES, self._states))))
 
 
-def _flattened(names: tuple[str, ...], values: list[Any]) -> Named:
+def flattened(names: tuple[str, ...], values: list[Any]) -> Named:
     """Only tensors and digests can be hashed, so numbers become digests and lists become their items."""
     if all(issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
         return names, values

@@ -83,18 +83,31 @@ class Writer:
                 self.start_part(first_batch)
 
     def append(self, record: Record) -> None:
+        """The record stays in memory until the next `write` or `sync`."""
         if not self._parts:
             return
         if len(self._parts[-1].data) >= _PART_BYTES and record.when.moment == STEP:
             self.start_part(record.when.batch)
         self._end = Bookmark(self._end.part, self._end.records + 1)
-        self._add(self._encoder.record(record))
+        self._parts[-1].data += self._encoder.record(record)
+
+    def write(self) -> None:
+        if not self._parts:
+            return
+        if time.monotonic() >= self._next_sync:
+            self.sync()
+            # A local file needs one sync after a checkpoint, for a node that dies. More would cost a bucket more files.
+            if self._store.is_local and not self.failure:
+                self._next_sync = math.inf
+        elif not self.failure:
+            self._attempt(self._parts[-1].write)
 
     def note_verdict(self, verdict: Verdict) -> None:
         if verdict != self._verdict:
             self._verdict = verdict
             if self._parts:
-                self._add(self._encoder.verdict(verdict))
+                self._parts[-1].data += self._encoder.verdict(verdict)
+                self.write()
 
     def mark_diverged(self, void_from: int | None) -> None:
         """The records from the batch `void_from` on are no evidence for the checkpoints saved so far."""
@@ -117,17 +130,6 @@ class Writer:
     def _new_file(self, name: str) -> File:
         path = self._store.path(self._segment, self._rank, name)
         return LocalFile(path) if self._store.is_local else RemoteFile(self._store, path)
-
-    def _add(self, frame: bytes) -> None:
-        part = self._parts[-1]
-        part.data += frame
-        if time.monotonic() >= self._next_sync:
-            self.sync()
-            # A local file needs one sync after a checkpoint, for a node that dies. More would cost a bucket more files.
-            if self._store.is_local and not self.failure:
-                self._next_sync = math.inf
-        elif not self.failure:
-            self._attempt(part.write)
 
     def _sync(self) -> None:
         """In an order that a kill cannot spoil: no record comes before its mark, and no pointer before its part."""

@@ -37,6 +37,7 @@ class ExtraTensors:
         return {
             prefix + name: buffer.shape
             for prefix, module in self._tensors.modules().items()
+            if module._non_persistent_buffers_set
             for name in module._non_persistent_buffers_set
             if (buffer := module._buffers.get(name)) is not None
         }

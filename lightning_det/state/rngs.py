@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, TypedDict
 
 import torch
@@ -54,6 +55,10 @@ class ModelRngs:
     def globals(self) -> Rngs:
         return rngs.global_rngs(self._device)
 
+    @cached_property
+    def _cuda_rng(self) -> Any:
+        return self.globals.get("cuda")
+
     def _paths(self) -> dict[str, Route]:
         found = self._search.paths(self._roots())
         taken = self.globals
@@ -71,7 +76,9 @@ class ModelRngs:
         return _resolved(self._watched)
 
     def digests(self) -> Named:
-        current = self.globals | self.watched()
+        current = self.globals
+        if self._watched:
+            current |= self.watched()
         return tuple(current), list(map(rngs.digest, current.values()))
 
     def set_states(self, states: dict[str, Any]) -> None:
@@ -112,7 +119,7 @@ class ModelRngs:
 
     def renew_rnn_dropout(self) -> None:
         """cuDNN keeps an RNN's dropout state out of reach, but derives it anew once the CUDA generator is set."""
-        if (rng := self.globals.get("cuda")) is not None:
+        if (rng := self._cuda_rng) is not None:
             rng.set_state(rng.get_state())
 
     def split_by_rank(self, data_rank: int, shared_with_data: list[Any]) -> None:

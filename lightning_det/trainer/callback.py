@@ -57,6 +57,7 @@ class Deterministic(Callback):
     """
 
     __module__ = "lightning_det"  # pickles and saved configurations get the name that lasts
+    state_key = "Deterministic"
     _originals_reports: Sequence[SharedReport] = ()  # of the callbacks that this one is a copy of
 
     @naming_valid_arguments
@@ -140,10 +141,6 @@ class Deterministic(Callback):
         copy._mode = self._mode
         copy._originals_reports = [self._shared_report, *self._originals_reports]
         return copy
-
-    @property
-    def state_key(self) -> str:
-        return "Deterministic"
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if sum(isinstance(callback, Deterministic) for callback in callbacks_of(trainer)) > 1:

@@ -25,7 +25,7 @@ class BatchTransfer:
         self._rngs = run.rngs
         self._todo = todo
         self._copier = ExtraTensors(run.tensors, run.host.device)
-        self._may_draw = False
+        self.may_draw = False
         self._before: dict[str, Any] | None = None
         # What the hooks must not change a second time, as the checkpoint has it.
         self._rngs_at_save: dict[str, Any] = {}
@@ -35,13 +35,12 @@ class BatchTransfer:
     def prepare(self) -> None:
         plain = in_namespace_of(self._trainer, "core.hooks.DataHooks")
         holders = [item for item in (self._trainer.lightning_module, datamodule_of(self._trainer)) if item is not None]
-        self._may_draw = any(
+        self.may_draw = any(
             getattr(type(item), hook) is not getattr(plain, hook) for item in holders for hook in _HOOKS
         )
 
     def begin_batch(self) -> None:
-        if self._may_draw:
-            self._before = packed_states(self._rngs.globals | self._rngs.watched())
+        self._before = packed_states(self._rngs.globals | self._rngs.watched())
 
     def state_at(self, point: FitPoint) -> dict[str, Any] | None:
         return self._before if point.loads_batch_again else None
@@ -60,7 +59,7 @@ class BatchTransfer:
 
     def keep_buffers(self) -> None:
         """The checkpoint's buffers have what the hooks did for this batch, which must not count twice."""
-        if self._may_draw:
+        if self.may_draw:
             self._buffers_at_save = self._copier.copy(("buffer", name) for name in self._run.tensors.buffers()[0])
 
     def return_to_save(self) -> None:

@@ -12,7 +12,7 @@ from lightning_det import Deterministic
 from tests.support.namespace import pl
 
 PACKAGE = str(Path(lightning_det.__file__).parent)
-MOST_FILES = {"resume": 137, "step": 53}
+MOST_FILES = {"resume": 137, "step": 41, "plain step": 34}
 
 
 class Reach:
@@ -66,9 +66,11 @@ def fit(folder, *callbacks, **options):
 
 @pytest.fixture
 def reached(tmp_path):
-    fit(tmp_path, pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1))[1]()
-    reaches = {"resume": Reach(), "step": Reach()}
-    det, train = fit(tmp_path, FollowsStep(reaches["step"]), ckpt_path=tmp_path / "step=3.ckpt")
+    """The "step" is compared with its record. The "plain step" is that of a new run, and is written at once."""
+    reaches = {name: Reach() for name in MOST_FILES}
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1)
+    fit(tmp_path, saver, FollowsStep(reaches["plain step"]))[1]()
+    det, train = fit(tmp_path, FollowsStep(reaches["step"]), ckpt_path=tmp_path / "step=4.ckpt")
     reaches["resume"].start()
     try:
         train()

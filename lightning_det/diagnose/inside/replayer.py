@@ -23,7 +23,7 @@ from lightning_det.diagnose.replay.target import history_of
 from lightning_det.diagnose.trace.non_finite import NonFiniteTracer
 from lightning_det.hashing import leaves
 from lightning_det.ledger.record import STEP, When
-from lightning_det.ledger.recorder import Sample, record_of
+from lightning_det.ledger.recorder import Sample
 from lightning_det.ledger.tensors import parameters_of
 from lightning_det.ranks.group import collect
 
@@ -193,7 +193,7 @@ class Replayer(Reporter):
         if not verifier:  # a validation that was due at the checkpoint
             return
         is_finite = all(map(math.isfinite, self._losses))
-        is_same = verifier.compare(record_of(when, sample.digests(), sample.uncompared), is_finite=is_finite)
+        is_same = verifier.compare(sample.record(when), is_finite=is_finite)
         if when.moment != STEP:
             return
         everyones = self._run.ranks.exchange((is_same, bool(verifier.difference), verifier.has_ended))

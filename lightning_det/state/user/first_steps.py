@@ -24,6 +24,7 @@ class FirstSteps:
         self.replaced: set[Path] = set()  # the values that each step replaces whole
         self.made_before_steps: set[Path] = set()
         self.has_seen_two = False
+        self.wants_steps = True  # until this process has taken two
         self._steps = 0  # the steps that this process has taken
         # The paths that changed before the run's first step. None in a resume, which does not take that step.
         self._before_first: set[Path] | None = None
@@ -59,8 +60,9 @@ class FirstSteps:
             self.set_up_flags = self.set_up_among(changes)
             self._flags_as_set_up |= {path: changes[path].value for path in self.set_up_flags & changes.keys()}
             self._after_first = {path: node_of(change.value, self._watch.of_host) for path, change in changes.items()}
-        elif self._steps == 1:
+        else:
             self._after_second_step()
+            self.wants_steps = False
         self._steps += 1
 
     def _after_second_step(self) -> None:

@@ -32,6 +32,7 @@ def _name_in(locator: Locator, saved: Saved) -> str:
 
 class Losses:
     def __init__(self, watch: Watch) -> None:
+        self.wants_digests = True  # of the coming step: a process's first, or the first after a save
         self._watch = watch
         self._pending: dict[str, Saved] = {}  # neither restored nor judged yet, by their names in the ledger
         self._doubted: dict[str, Saved] = {}  # restored, but perhaps changed once too often since
@@ -95,6 +96,7 @@ class Losses:
         So does the record of a step that is under way, since a resume may take that step again.
         """
         self._announced.update(paths)
+        self.wants_digests = True
 
     def begin_step(self) -> None:
         self._due |= self._announced
@@ -104,6 +106,7 @@ class Losses:
         """The digests for a step's record. There are none except after a save or a resume."""
         paths = self._due | self._announced
         self._due = set()
+        self.wants_digests = bool(self._announced)
         if self._after_step is None:
             paths.update(saved["path"] for saved in self._doubted.values())
             for key, saved in self._pending.items():

@@ -201,7 +201,8 @@ class EpochLoop(FitMixin):
         if not fit.todo:
             fit.preemption.before_batch()
         fit.loading.begin_batch()
-        fit.transfer.begin_batch()
+        if fit.transfer.may_draw:
+            fit.transfer.begin_batch()
         fit.position.begin_batch()
         with fit.batch_end.until_batch_ends as muting:
             if Task.BATCH_START_HOOKS in fit.todo:

@@ -113,7 +113,8 @@ class Preemption:
                 raise
 
     def before_batch(self) -> None:
-        if self._stops.poll.count_step() or self._is_in_steps_after_stop:
+        may_stop = self._ranks.size > 1 or self._stops.received or self._connector.received_sigterm
+        if (may_stop and self._stops.poll.count_step()) or self._is_in_steps_after_stop:
             self._act()
         if self._autoresume and not self._is_in_steps_after_stop:
             self._autoresume.before_batch()
