@@ -17,6 +17,9 @@ from lightning_det.state.user.stored import State
 
 ENTRY_KEY = "lightning_det"
 LOOP_KEY = "lightning_det_loop"
+# In a checkpoint folder of Hugging Face's Trainer: the file with the entry, and the file that the Trainer writes last.
+ENTRY_FILE = "lightning_det.pt"
+STATE_FILE = "trainer_state.json"
 
 
 class Formats(TypedDict):

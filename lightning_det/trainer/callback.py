@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -159,19 +159,10 @@ class Deterministic(Callback):
         self._assert_mode(trainer)
         self._strategys_reports = [report]
 
-    def _serve_command(self, ledger_dir: os.PathLike[str], *, allows_kernels: bool) -> None:
-        """For `check` and `replay`, which record every step in a ledger of their own and judge it themselves."""
-        kernels = allows_kernels and self._options.kernels
-        self._mode = replace(self._mode, kernels=kernels)
-        self._options = replace(
-            self._options,
-            on_divergence="warn",
-            ledger_dir=ledger_dir,
-            every_n_steps=1,
-            kernels=kernels,
-            autoresume=None,
-            require=None,
-        )
+    def _serve_command(self, changed: Callable[[Options], Options]) -> None:
+        """For `check`, `replay` and `golden`, which change some of the script's options."""
+        self._options = changed(self._options)
+        self._mode = replace(self._mode, kernels=self._options.kernels)
 
     def _assert_mode(self, trainer: "Trainer") -> None:
         """Lightning turns the Trainer's arguments into PyTorch's flags, so a script's own line looks the same."""

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 
-from lightning_det.core.entry import ENTRY_KEY, Entry, entry_in
+from lightning_det.core.entry import ENTRY_FILE, ENTRY_KEY, STATE_FILE, Entry, entry_in
 from lightning_det.core.messages import Messages
 
-ENTRY_FILE = "lightning_det.pt"
-# The Trainer writes this file last.
-STATE_FILE = "trainer_state.json"
 # This file lies in a folder while `enable_jit_checkpoint` writes it.
 _UNFINISHED_FILE = "checkpoint-is-incomplete.txt"
 _NAME = re.compile(r"checkpoint-(\d+)")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import _lightning_det_entry
 from lightning_det.diagnose.guard.shadow import reading_originals
 from lightning_det.diagnose.inside.faults import own_work
+from lightning_det.diagnose.inside.host import options_under
 from lightning_det.diagnose.inside.observers import observer_for
 from lightning_det.diagnose.inside.process import prepare_training
 from lightning_det.diagnose.inside.starting import checkpoint_to_load
@@ -102,13 +103,13 @@ def _attach_callbacks(job: Job, trainer: "Trainer", original: Callable[..., None
         if _is_real_fit(trainer):
             _observe(job, trainer, scripts_own)
         elif scripts_own:
-            scripts_own._serve_command(job.files.ledger, allows_kernels=job.kernels)
+            scripts_own._serve_command(partial(options_under, job))
 
 
 def _observe(job: Job, trainer: "Trainer", scripts_own: Deterministic | None) -> None:
     callbacks = list(callbacks_of(trainer))
     deterministic = scripts_own or Deterministic()
-    deterministic._serve_command(job.files.ledger, allows_kernels=job.kernels)
+    deterministic._serve_command(partial(options_under, job))
     if not scripts_own:
         callbacks.insert(before_checkpointers(callbacks), deterministic)
     is_added = not scripts_own and not isinstance(trainer.strategy, DeterministicMixin)

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from lightning_det.core.entry import segment_of
+from lightning_det.core.entry import ENTRY_FILE, segment_of
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.checkpoints import SHARDED_FILE, Checkpoint, load_checkpoint
 from lightning_det.diagnose.stored.ledgers import Folder, History
-from lightning_det.diagnose.stored.transformers import ENTRY_FILE
 
 # These limits stop a search that runs into a dataset's folder. A missed checkpoint only makes the replay longer.
 _MOST_ENTRIES = 50_000

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from lightning_det.core.entry import ENTRY_KEY, Entry, RankEntry, entry_in, place_of, segment_of
+from lightning_det.core.entry import ENTRY_FILE, ENTRY_KEY, STATE_FILE, Entry, RankEntry, entry_in, place_of, segment_of
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.inert import load_inertly, stand_in_within
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, tree_in
 from lightning_det.diagnose.stored.loops import parts_of_loop, weights_of_loop
-from lightning_det.diagnose.stored.transformers import ENTRY_FILE, LAST_FILE, tensors_in
+from lightning_det.diagnose.stored.transformers import tensors_in
 from lightning_det.ledger.state_digests import stored_tags
 from lightning_det.ledger.store import DEFAULT_FOLDER, PRIVATE_FOLDER
 
@@ -155,12 +155,12 @@ def _require_whole(checkpoint: Checkpoint) -> None:
 
 
 def load_checkpoint(place: Folder, *, trust: bool = False, device: str = "cpu") -> Checkpoint:
-    if place.name == ENTRY_FILE and LAST_FILE in place.parent.listing():
+    if place.name == ENTRY_FILE and STATE_FILE in place.parent.listing():
         place = place.parent
     files = place.listing() if place.fs.isdir(place.root) else []
-    if ENTRY_FILE in files and LAST_FILE not in files:
-        raise CannotTellError(f"{place} is half written: it lacks {LAST_FILE}. Give the checkpoint before it.")
-    if LAST_FILE in files and ENTRY_FILE not in files:
+    if ENTRY_FILE in files and STATE_FILE not in files:
+        raise CannotTellError(f"{place} is half written: it lacks {STATE_FILE}. Give the checkpoint before it.")
+    if STATE_FILE in files and ENTRY_FILE not in files:
         raise CannotTellError(
             f"{place} is a foreign checkpoint: it was saved without lightning_det, or with save_only_model, so it "
             "has no fingerprints and no ledger. Call lightning_det.attach(trainer) before you train."

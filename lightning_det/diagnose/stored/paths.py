@@ -4,10 +4,10 @@ import fnmatch
 from collections.abc import Sequence
 from contextlib import suppress
 
+from lightning_det.core.entry import ENTRY_FILE, STATE_FILE
 from lightning_det.diagnose.outcome import CannotTellError
 from lightning_det.diagnose.stored.checkpoints import SHARDED_FILE, Checkpoint, load_checkpoint
 from lightning_det.diagnose.stored.ledgers import Folder, Tree, trees_at
-from lightning_det.diagnose.stored.transformers import ENTRY_FILE, LAST_FILE
 
 # The files in a folder of `save_state`, of which one holds a loop's state.
 _REGISTERED_WITH_ACCELERATE = "custom_checkpoint_*.pkl"
@@ -19,7 +19,7 @@ def open_path(path: str, *, trust: bool = False, device: str = "cpu") -> Checkpo
         if not path or not place.fs.exists(place.root):
             raise CannotTellError(f"{path or repr(path)} does not exist. Give a checkpoint or a ledger's folder.")
         is_file = place.fs.isfile(place.root)
-        if (is_file and not place.name.endswith(".ledger")) or {SHARDED_FILE, ENTRY_FILE, LAST_FILE} & {
+        if (is_file and not place.name.endswith(".ledger")) or {SHARDED_FILE, ENTRY_FILE, STATE_FILE} & {
             *place.listing()
         }:
             return load_checkpoint(place, trust=trust, device=device)

@@ -7,8 +7,6 @@ import torch
 
 from lightning_det.diagnose.stored.ledgers import Folder
 
-ENTRY_FILE = "lightning_det.pt"
-LAST_FILE = "trainer_state.json"
 _OPTIMIZER_FILE = "optimizer.pt"
 # PEFT stores a LoRA tensor without its adapter's name.
 _LORA = re.compile(r"(\.lora_\w+)(?=\.weight$|\.bias$|$)")
