@@ -48,14 +48,16 @@ def train(activation=usual, *, name="body", wrap=lambda layers: layers, steps=6,
     torch.manual_seed(0)
     layers = [nn.Linear(16, 16), Activation(activation), nn.Dropout(0.1), nn.Linear(16, 16)]
     model = nn.ModuleDict({name: nn.Sequential(*wrap(layers))})
+    device = options.get("device", "cpu")
+    model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), **options.get("adam", {}))
     batches = [{SECRET: SECRET, "x": rows(x), "y": torch.arange(8)} for x in torch.randn(6, 8, 16)[:steps]]
     with DeterministicLoop(model, optimizer) as loop:
         for _ in loop.epochs(1):
             for batch in loop.batches(batches):
-                with torch.autocast("cpu", enabled=options.get("bf16", False)):
-                    loss = nn.functional.cross_entropy(model[name](batch["x"]), batch["y"])
-                loop.record(loss=loss)
+                with torch.autocast(device, torch.bfloat16, enabled=options.get("bf16", False)):
+                    loss = nn.functional.cross_entropy(model[name](batch["x"].to(device)), batch["y"].to(device))
+                loop.record(loss=loss if options.get("records", True) else None)
                 optimizer.zero_grad()
                 loss.backward()
                 options.get("before_update", id)(model)
@@ -80,6 +82,15 @@ def with_identity(layers):
     return [nn.Identity(), *layers]
 
 
+def regrouped(layers):
+    return [nn.Sequential(*layers[:2]), nn.Sequential(*layers[2:])]
+
+
+def with_a_frozen_bias(layers):
+    layers[0].bias.requires_grad_(False)
+    return layers
+
+
 def halve_a_gradient(model):
     model["body"][0].bias.grad /= 2
 
@@ -92,6 +103,7 @@ CASES = {
     "unchanged": ({}, ("same", None, None, None)),
     "renamed": ({"name": "trunk"}, ("same", None, None, None)),
     "a layer that shifts the names": ({"wrap": with_identity}, ("same", None, None, None)),
+    "no loss recorded": ({"records": False}, ("same", None, None, None)),
     "copies its model": ({"before_update": lambda model: pickle.dumps(copy.deepcopy(model))}, ("same", *[None] * 3)),
     "rewritten": ({"activation": rewritten}, ("rounding", "forward", "body.1", 0)),
     "rewritten and shifted": ({"activation": rewritten, "wrap": with_identity}, ("rounding", "forward", "body.2", 0)),
@@ -102,6 +114,12 @@ CASES = {
         {"activation": lambda x, _: x.sin(), "name": "trunk"},
         ("different", "forward", "trunk.1", 0),
     ),
+    "changed and regrouped": (
+        {"activation": lambda x, _: x.sin(), "wrap": regrouped},
+        ("different", "forward", "body.0.1", 0),
+    ),
+    "frozen": ({"wrap": with_a_frozen_bias}, ("different", "backward", "body.0", 0)),
+    "a rate of 0": ({"adam": {"lr": 0.0}}, ("different", "optimizer", "body.0", 0)),
     "changed later": (
         {"activation": lambda x, step: x.sin() if step > 1 else x.tanh()},
         ("different", "forward", "body.1", 2),
@@ -128,6 +146,36 @@ def test_a_change_gets_its_verdict_and_its_place(name, capsys):
     assert capsys.readouterr().out.lower().startswith(expected[0])
 
 
+def returning(function):
+    """The activation returns a dict, of which the next layer reads one entry."""
+    return lambda layers: [layers[0], Activation(function), Activation(lambda found, _: found["y"] * 2), *layers[2:]]
+
+
+@cache
+def baseline_of_a_dict():
+    return through_a_file(partial(train, wrap=returning(lambda x, _: {"y": x.tanh(), "unused": x.cos()})), STEPS)
+
+
+@pytest.mark.parametrize(
+    ("function", "verdict", "module"),
+    [
+        (lambda x, _: {"more": x.exp(), "y": x.tanh(), "unused": x.cos()}, "same", None),
+        (lambda x, _: {"y": x.tanh()}, "same", None),
+        (lambda x, _: {"unused": x.cos(), "y": rewritten(x, 0)}, "rounding", "body.1"),
+        (lambda x, _: {"y": x.tanh(), "unused": x.sin()}, "different", "body.1"),
+    ],
+)
+def test_each_tensor_of_an_output_is_compared_by_itself(function, verdict, module):
+    outcome = against(baseline_of_a_dict(), wrap=returning(function))
+    assert (outcome["verdict"], summary(outcome)[2]) == (verdict, module)
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_short_training_says_that_nothing_after_it_ran(steps, capsys):
+    print_golden(Screen(), against(through_a_file(partial(train, steps=steps), STEPS), steps=steps))
+    assert ("Nothing after it" in capsys.readouterr().out) == (steps < STEPS)
+
+
 def test_the_size_and_the_line_are_those_of_the_change():
     first = against(activation=lambda x, _: x.tanh() * 1.001)["first"]
     assert 0.4e-3 < first["relative"] < 2e-3 and first["twin"] < 1e-6
@@ -148,9 +196,19 @@ def test_a_run_that_does_not_repeat_is_unknown():
 
 def test_rounding_is_that_of_autocast():
     recorded = through_a_file(partial(train, bf16=True), STEPS)
-    assert against(recorded, bf16=True, activation=rewritten)["verdict"] == "rounding"
     assert summary(against(recorded, bf16=True, before_update=shrink_a_weight))[:2] == ("different", "optimizer")
     assert against(bf16=True)["verdict"] == "different"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_each_verdict_on_a_device(device, bf16):
+    recorded = through_a_file(partial(train, device=device, bf16=bf16), STEPS)
+    run = partial(against, recorded, device=device, bf16=bf16)
+    assert recorded.epsilon == (2**-7 if bf16 else 2**-23)
+    assert run()["verdict"] == "same"
+    assert summary(run(activation=rewritten)) == ("rounding", "forward", "body.1", 0)
+    assert summary(run(activation=lambda x, _: x.relu())) == ("different", "forward", "body.1", 0)
 
 
 def test_compiled_code_stays_whole_and_shows_its_precision():
@@ -219,7 +277,7 @@ def test_an_editor_does_the_file_no_harm(tmp_path, rewrite):
     ("damage", "reason"),
     [
         (lambda text: text[: len(text) // 2], "damaged"),
-        (lambda text: text.replace('"lr":[0.001]', '"lr":[0.002]'), "checksum"),
+        (lambda text: text.replace('"lr":0.001', '"lr":0.002'), "checksum"),
         (lambda text: text.replace('"version":1', '"version":2'), "version 2"),
         (lambda text: "[1]", "no golden file"),
         (lambda text: "", "damaged"),

@@ -62,7 +62,7 @@ class Place(NamedTuple):
 @dataclass
 class BaselineStep:
     exact: dict[str, str]
-    settings: dict[str, list[float]]
+    settings: dict[str, float]
     # The exact values and the settings that were others in the far twin, as when a policy chooses its data.
     follow_weights: list[str]
     totals: dict[str, Total]

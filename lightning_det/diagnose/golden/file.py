@@ -28,12 +28,6 @@ def _checksum(contents: dict[str, Any]) -> str:
 def text_of(baseline: Baseline) -> str:
     contents: dict[str, Any] = {"format": FORMAT, "version": VERSION} | asdict(baseline)
     contents |= contents.pop("places")
-    # A step keeps only the settings that differ from those of the step before.
-    earlier: dict[str, list[float]] = {}
-    for step in contents["steps"]:
-        settings = step["settings"]
-        step["settings"] = {name: value for name, value in settings.items() if earlier.get(name) != value}
-        earlier = earlier | settings
     contents["checksum"] = _checksum(contents)
     lines = []
     for key, value in contents.items():
@@ -91,11 +85,9 @@ def read(path: Path) -> Baseline:
 
 def _baseline(contents: dict[str, Any]) -> Baseline:
     steps = []
-    settings: dict[str, list[float]] = {}
-    for step in contents.pop("steps"):
-        settings = settings | step["settings"]
+    for step in contents["steps"]:
         totals = {phase: Total(*_with_gauge(row)) for phase, row in step["totals"].items()}
-        steps.append(BaselineStep(step["exact"], settings, step["follow_weights"], totals))
+        steps.append(BaselineStep(**step | {"totals": totals}))
     places = {phase: [Place(*_with_gauge(row)) for row in contents[phase]] for phase in NAMED_PHASES}
     return Baseline(contents["steps_asked"], contents["epsilon"], contents["environment"], steps, places)
 

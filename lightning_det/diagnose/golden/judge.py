@@ -16,6 +16,8 @@ FACTOR_OF_SHORT_FLOATS = 3.0
 _FLOAT32_EPSILON = 2**-23
 # The phases that are continuous in the weights. Rounding there can flip a ReLU or a maximum, and so move a gradient.
 _CONTINUOUS = ("data", "forward", "weights", "loss")
+# A loop need not record its loss, and shows no gradients while its rate is 0. The update tells if either matters.
+_NOT_ALWAYS_SHOWN = ("loss", "backward")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Difference:
 class Judgement:
     differences: list[Difference]  # in the order of execution
     factor: float
-    unmatched: list[str]  # the modules that only one side has
+    unmatched: list[str]  # the outputs that only one side has
 
     @property
     def beyond_rounding(self) -> Difference | None:
@@ -73,11 +75,13 @@ class _Judge:
                 self._differences += [*self._of_inputs(index, phase), *self._of_tensors(index, phase)]
         if len(self._baseline.steps) != len(self._trial.steps):
             self._differences.append(Difference(common, "length", None, excess=math.inf))
-        modules = self._places["forward"]
-        kept = {place.name for place in modules.values()}
-        removed = [place.name for place in self._baseline.places["forward"] if place.name not in kept]
-        added = [name for name in self._tags["forward"] if name not in modules]
-        return Judgement(self._differences, self._factor, list(dict.fromkeys(removed + added)))
+        return Judgement(self._differences, self._factor, self._unmatched("forward"))
+
+    def _unmatched(self, phase: str) -> list[str]:
+        places = self._places[phase]
+        kept = {place.name for place in places.values()}
+        removed = [place.name for place in self._baseline.places[phase] if place.name not in kept]
+        return removed + [name for name in self._tags[phase] if name not in places]
 
     def _of_inputs(self, index: int, phase: str) -> Iterator[Difference]:
         """Rounding changes no label, draw or setting, unless it follows the weights."""
@@ -87,13 +91,16 @@ class _Judge:
         if phase in old.exact and old.exact[phase] != hexadecimal(new.exact[phase]):
             yield Difference(index, phase, None, excess=0.0 if phase in excused else math.inf)
         # A setting that only one side has may be new in PyTorch. If it matters, the update shows it.
-        for name, values in new.settings.items() if phase == "settings" else ():
-            if (recorded := old.settings.get(name, values)) != values:
-                relative = _relative_change(recorded, values)
+        for name, value in new.settings.items() if phase == "settings" else ():
+            if (recorded := old.settings.get(name, value)) != value:
+                relative = abs(value - recorded) / max(abs(value), abs(recorded))
                 excess = 0.0 if name in excused else relative / _FLOAT32_EPSILON
                 yield Difference(index, phase, name, relative, None, excess)
 
     def _of_tensors(self, index: int, phase: str) -> Iterator[Difference]:
+        is_in_both = phase in self._baseline.steps[index].totals and phase in self._trial.steps[index].totals
+        if phase in _NOT_ALWAYS_SHOWN and not is_in_both:
+            return
         total = self._of_total(index, phase)
         tag = slice(index * TAG_LENGTH, (index + 1) * TAG_LENGTH)
         for name, place in self._places.get(phase, {}).items():
@@ -104,7 +111,9 @@ class _Judge:
                 is_erratic = phase == "optimizer" and self._has_grown
                 yield replace(found, excess=min(found.excess, total.excess)) if is_erratic and total else found
         if total:
-            yield total
+            # A gradient or a buffer that only one side has, as when a layer is frozen, shows in the total alone.
+            unmatched = self._unmatched(phase) if phase in NAMED_PHASES else []
+            yield replace(total, name=unmatched[0]) if unmatched else total
 
     def _of_total(self, index: int, phase: str) -> Difference | None:
         old = self._baseline.steps[index].totals.get(phase)
@@ -123,9 +132,3 @@ class _Judge:
         twin = gauge.far if self._has_grown else gauge.near
         scale = gauge.norm or sketch.norm or 1.0
         return Difference(at.step, at.phase, at.name, distance / scale, twin / scale, distance / twin)
-
-
-def _relative_change(old: list[float], new: list[float]) -> float:
-    """A setting has one value, or its lowest, mean and highest."""
-    pairs = zip(old * (3 // len(old)), new * (3 // len(new)), strict=True)
-    return max((abs(one - other) / max(abs(one), abs(other)) for one, other in pairs if one != other), default=0.0)

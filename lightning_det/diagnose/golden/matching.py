@@ -34,10 +34,9 @@ def matched(places: list[Place], trial: Trial, phase: str, factor: float) -> dic
             if place := next((place for place in candidates if fits(name, place)), None):
                 found[name] = left.pop(place.name)
 
-    if tags.keys() != left.keys():
-        for fits in (is_equal, is_close):
-            pair(fits, by_name=True)
-            pair(fits, by_name=False)
+    for fits in (is_equal, is_close):
+        pair(fits, by_name=True)
+        pair(fits, by_name=False)
     pair(lambda name, place: True, by_name=True)
     new = [name for name in tags if name not in found]
     if [sizes[name] for name in new] == [place.size for place in left.values()]:  # renamed, and changed too

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_det.diagnose.golden.baseline import Baseline
 from lightning_det.diagnose.golden.judge import Difference, Judgement
-from lightning_det.diagnose.golden.trial import NAMED_PHASES, Trial
+from lightning_det.diagnose.golden.trial import NAMED_PHASES, Trial, module_and_call
 from lightning_det.diagnose.outcome import Outcome
 from lightning_det.ledger.environment import changes
 
@@ -19,12 +19,13 @@ def outcome_of(baseline: Baseline, trial: Trial, judgement: Judgement) -> Outcom
         "verdict": judgement.verdict,
         "updated": False,
         "steps": len(trial.steps),
+        "steps_asked": baseline.steps_asked,
         "recorded_steps": len(baseline.steps),
         "first": first and _described(first, trial),
         "first_bits": _described(differences[0], trial) if differences else None,
         "limit": judgement.factor,
         "layers": [_described(found, trial) for found in layers if found.name is not None and found.twin],
-        "unmatched": judgement.unmatched,
+        "unmatched": list(dict.fromkeys(module_and_call(name)[0] for name in judgement.unmatched)),
         "environment": changes(baseline.environment, trial.environment),
     }
 
@@ -51,11 +52,11 @@ def _described(found: Difference, trial: Trial) -> dict[str, Any]:
         place = place.rpartition(".")[0]
     sources = trial.sources[found.step] if found.step < len(trial.sources) else {}
     kind, line = sources.get(place, (None, None)) if place is not None else (None, None)
-    module, _, call = (place or "").partition("#")
+    module, call = module_and_call(place or "")
     return {
         "module": None if place is None else module,
         "class": kind,
-        "call": int(call) if call.isdecimal() else 1,
+        "call": call,
         "name": None if is_output else found.name,
         "place": line and line.removeprefix(os.path.join(os.getcwd(), "")),
         "phase": found.phase,

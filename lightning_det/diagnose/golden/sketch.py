@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ _ROW = 4093
 _ROWS_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(NamedTuple):
     digest: int
     size: int
     norm: float

@@ -56,12 +56,14 @@ def print_golden(screen: Screen, outcome: Outcome) -> None:
         screen.line(f"Different. First in {spoken(first)}{_size(first)}.", STYLES["different"])
     if outcome["steps"] != outcome["recorded_steps"]:
         screen.field("Length", f"this run has {steps}, and the file {outcome['recorded_steps']}")
+    elif outcome["steps"] < outcome["steps_asked"]:
+        screen.field("Length", f"the first training ends after {steps}. Nothing after it is run, not even another fit.")
     if first and spoken(outcome["first_bits"]) != spoken(first):
         screen.field("Before that", f"within rounding, from {spoken(outcome['first_bits'])}")
     screen.fields("Environment", outcome["environment"])
     if outcome["unmatched"]:
         names = some([name or "the model" for name in outcome["unmatched"]])
-        screen.field("Not compared", f"the outputs of {names}, which only one side has")
+        screen.field("Not compared", f"outputs of {names} that only one side has")
     if layers := outcome["layers"]:
         _print_layers(screen, layers, first)
 

@@ -1,5 +1,6 @@
 """What one run of the script computed in its first steps. It holds far more than a golden file keeps."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +16,23 @@ NAMED_PHASES = ("forward", "backward", "optimizer", "buffers")
 DETAILED_STEPS = 20
 
 
+def output_name(module: str, call: int, number: int) -> str:
+    """Names the tensor with that `number` among those that a module returns from one `call` in a batch."""
+    return module if call == number == 1 else f"{module}#{call}#{number}"
+
+
+def module_and_call(output: str) -> tuple[str, int]:
+    parts = re.fullmatch(r"(.*)#(\d+)#\d+", output)
+    return (parts[1], int(parts[2])) if parts else (output, 1)
+
+
 @dataclass
 class Step:
     number: int
     # Digests of what no rounding changes: the whole numbers among the `data`, and the generators after the `draws`.
     exact: dict[str, int] = field(default_factory=dict)
-    settings: dict[str, list[float]] = field(default_factory=dict)
+    # Each is the mean over the trained parameters, which regrouping them leaves as it is.
+    settings: dict[str, float] = field(default_factory=dict)
     # All tensors of a phase together, which renaming or regrouping the modules leaves as they are.
     totals: dict[str, Sketch] = field(default_factory=dict)
     # By phase and name, in the order of execution.
@@ -28,15 +40,6 @@ class Step:
 
     def at(self, phase: str, name: str) -> Sketch | None:
         return self.places.get(phase, {}).get(name)
-
-    def as_note(self) -> dict[str, Any]:
-        """Plain data. `dataclasses.asdict` would take longer than the sketches did."""
-        places = {phase: _plain(named) for phase, named in self.places.items()}
-        return vars(self) | {"totals": _plain(self.totals), "places": places}
-
-
-def _plain(table: dict[str, Sketch]) -> dict[str, dict[str, Any]]:
-    return {name: vars(sketch) for name, sketch in table.items()}
 
 
 @dataclass
@@ -63,9 +66,9 @@ def _of_ranks(steps: list[dict[str, Any]]) -> Step:
     return Step(steps[0]["number"], exact, steps[0]["settings"], _together([step["totals"] for step in steps]), places)
 
 
-def _together(tables: list[dict[str, dict[str, Any]]]) -> dict[str, Sketch]:
+def _together(tables: list[dict[str, list[Any]]]) -> dict[str, Sketch]:
     found = defaultdict(list)
     for table in tables:
         for name, fields in table.items():
-            found[name].append(Sketch(**fields))
+            found[name].append(Sketch(*fields))
     return {name: combined(sketches) for name, sketches in found.items()}

@@ -14,13 +14,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._pytree import tree_leaves
 from torch.utils.module_tracker import ModuleTracker
 
-from lightning_det.diagnose.golden.sketch import Sketch, combined, sketch_of
+from lightning_det.diagnose.golden.sketch import Sketch, sketch_of
+from lightning_det.diagnose.golden.trial import output_name
 from lightning_det.diagnose.inside.faults import as_own_work
 from lightning_det.diagnose.job import Job
 from lightning_det.objects.owners import owner_of
 
-# A module's later calls in a batch count as one, or a recurrent cell would fill the file.
-_CALLS_APART = 4
+# A module's later calls in a batch count as one, as do a call's later tensors, or a recurrent cell would fill the file.
+_KEPT_APART = 4
 _TF32_EPSILON = 2**-10
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -48,7 +49,9 @@ class Outputs:
         self._hooks.enter_context(register_module_forward_hook(self._after))
 
     def watch(self, modules: dict[str, nn.Module]) -> None:
-        self._names = {id(module): prefix.rstrip(".") for prefix, module in modules.items()}
+        """A `Sequential` only repeats its last layer's output, and comes and goes as layers are regrouped."""
+        named = modules.items()
+        self._names = {id(module): prefix.rstrip(".") for prefix, module in named if type(module) is not nn.Sequential}
 
     def stop(self) -> None:
         self._names = {}
@@ -98,17 +101,15 @@ class Outputs:
     def _take(self, module: nn.Module, output: Any) -> None:
         returned = self._frames.pop(id(module), None)
         tensors = [item for item in tree_leaves(output) if isinstance(item, torch.Tensor) and not item.is_meta]
-        if not tensors:
-            return
         name = self._names[id(module)]
         self._calls[name] += 1
-        call = min(self._calls[name], _CALLS_APART)
-        place = name if call == 1 else f"{name}#{call}"
-        # Calls that count as one stand where the last of them was made.
-        earlier = self.sketches.pop(place) if self._calls[name] > _CALLS_APART else self.sketches.get(place, [])
-        self.sketches[place] = [*earlier, combined(list(map(sketch_of, tensors)))]
-        if place not in self.sources:
-            self.sources[place] = [type(module).__name__, _line_of(returned)]
+        for number, tensor in enumerate(tensors, 1):
+            place = output_name(name, min(self._calls[name], _KEPT_APART), min(number, _KEPT_APART))
+            # Calls that count as one stand where the last of them was made.
+            take = self.sketches.pop if self._calls[name] > _KEPT_APART else self.sketches.get
+            self.sketches[place] = [*take(place, []), sketch_of(tensor)]
+            if place not in self.sources:
+                self.sources[place] = [type(module).__name__, _line_of(returned)]
 
 
 def _line_of(returned: FrameType | None) -> str | None:

@@ -1,8 +1,8 @@
 """The observer that does one rank's part of `golden`: it sketches what each of the first steps computes."""
 
-import math
+import statistics
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -37,6 +37,7 @@ class Sketcher(Reporter):
         self._totals: defaultdict[str, list[Sketch]] = defaultdict(list)
         self._exact: dict[str, list[int]] = {"data": [], "draws": []}
         self._gradients: defaultdict[str, list[Sketch]] = defaultdict(list)
+        self._settings: defaultdict[str, list[float]] = defaultdict(list)
         self._rngs: dict[str, int] = {}
         self._weights: dict[str, Sketch] = {}
         self._buffers: dict[str, Sketch] = {}
@@ -92,7 +93,7 @@ class Sketcher(Reporter):
     def on_loss(self, loss: Any) -> None:
         if isinstance(loss, torch.Tensor):
             sketch = sketch_of(loss)
-            self._totals["loss"].append(replace(sketch, ulp=max(sketch.ulp, self._outputs.epsilon * sketch.norm)))
+            self._totals["loss"].append(sketch._replace(ulp=max(sketch.ulp, self._outputs.epsilon * sketch.norm)))
 
     @torch.compiler.disable
     @as_own_work
@@ -101,8 +102,10 @@ class Sketcher(Reporter):
         for name, parameter in zip(self._run.tensors.names_of(parameters), parameters, strict=True):
             if parameter.grad is not None:
                 self._gradients[name].append(sketch_of(parameter.grad))
-        if self._step:
-            self._step.settings = _settings(self._run.tensors.groups())
+        for group in optimizer.param_groups:
+            trained = sum(parameter.requires_grad for parameter in group["params"])
+            for name, value in _settings_of(group):
+                self._settings[name] += [value] * trained
 
     @as_own_work
     def on_batch_end(self) -> None:
@@ -150,9 +153,10 @@ class Sketcher(Reporter):
         del totals["forward"]  # its total would change with the way in which the code is cut into modules
         step.totals = {phase: combined(sketches) for phase, sketches in totals.items() if sketches}
         step.exact = {phase: combine(digests) for phase, digests in self._exact.items()}
+        step.settings = {name: statistics.mean(values) for name, values in self._settings.items() if values}
         if len(self._steps) >= DETAILED_STEPS:
             for named in step.places.values():
-                named.update({name: replace(sketch, sums=[]) for name, sketch in named.items()})
+                named.update({name: sketch._replace(sums=[]) for name, sketch in named.items()})
         self._steps.append(step)
         self._sources.append(outputs.sources)
         self._step = None
@@ -160,6 +164,7 @@ class Sketcher(Reporter):
         outputs.sources = {}
         self._totals.clear()
         self._gradients.clear()
+        self._settings.clear()
         self._exact = {"data": [], "draws": []}
 
     def _updates(self) -> dict[str, Sketch]:
@@ -171,7 +176,7 @@ class Sketcher(Reporter):
             start = before[name].sums if name in before else [0.0] * PROJECTIONS
             norm = distance(after.sums, start)
             sums = [new - old for new, old in zip(after.sums, start, strict=True)]
-            updates[name] = replace(after, norm=norm, ulp=after.ulp + _ROUNDING_OF_UPDATES * norm, sums=sums)
+            updates[name] = after._replace(norm=norm, ulp=after.ulp + _ROUNDING_OF_UPDATES * norm, sums=sums)
         return updates
 
     def _changed_buffers(self) -> dict[str, Sketch]:
@@ -183,7 +188,7 @@ class Sketcher(Reporter):
     def _finish(self) -> None:
         self._outputs.close()
         self._notes |= {
-            "steps": [step.as_note() for step in self._steps],
+            "steps": list(map(vars, self._steps)),
             "sources": self._sources,
             "environment": self._run.environment(),
             "epsilon": self._outputs.epsilon,
@@ -202,25 +207,9 @@ def _nudge(weights: list[torch.Tensor], epsilon: float) -> None:
         tensor.addcmul_(tensor, signs.to(tensor), value=0.75 * epsilon)
 
 
-def _settings(groups_by_optimizer: list[list[dict[str, Any]]]) -> dict[str, list[float]]:
-    """Each setting's lowest, mean and highest value over the weights, which regrouping them leaves as it is."""
-    found = defaultdict(list)
-    for number, groups in enumerate(groups_by_optimizer):
-        prefix = f"optimizers[{number}]." if number else ""
-        for group in groups:
-            size = sum(parameter.numel() for parameter in group["params"] if not is_lazy(parameter))
-            for key in sorted(group.keys() - _NO_SETTINGS, key=str) if size else ():
-                values = group[key] if isinstance(group[key], list | tuple) else [group[key]]
-                for index, value in enumerate(values):
-                    if isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-                        found[f"{prefix}{key}" + (f"[{index}]" if len(values) > 1 else "")].append((float(value), size))
-    return {name: _summary(pairs) for name, pairs in found.items()}
-
-
-def _summary(values_and_sizes: list[tuple[float, int]]) -> list[float]:
-    sizes = defaultdict[float, int](int)
-    for value, size in values_and_sizes:
-        sizes[value] += size
-    if len(sizes) == 1:
-        return list(sizes)
-    return [min(sizes), math.fsum(value * size for value, size in sizes.items()) / sum(sizes.values()), max(sizes)]
+def _settings_of(group: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for key in sorted(group.keys() - _NO_SETTINGS, key=str):
+        values = group[key] if isinstance(group[key], list | tuple) else [group[key]]
+        for index, value in enumerate(values):
+            if isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+                yield f"{key}[{index}]" if len(values) > 1 else str(key), float(value)
