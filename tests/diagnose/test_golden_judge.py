@@ -5,7 +5,7 @@ import copy
 import itertools
 import json
 import pickle
-from functools import cache, partial
+from functools import cache, partial, wraps
 
 import pytest
 import torch
@@ -25,12 +25,21 @@ STEPS = 4
 SECRET = "a patient's name"
 
 
+def decorated(function):
+    @wraps(function)
+    def wrapper(*arguments):
+        return function(*arguments)
+
+    return wrapper
+
+
 class Activation(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
         self.calls = 0
 
+    @decorated
     def forward(self, x):
         self.calls += 1
         return self.function(x, self.calls - 1)
@@ -103,6 +112,7 @@ CASES = {
     "unchanged": ({}, ("same", None, None, None)),
     "renamed": ({"name": "trunk"}, ("same", None, None, None)),
     "a layer that shifts the names": ({"wrap": with_identity}, ("same", None, None, None)),
+    "scripted": ({"wrap": lambda layers: [torch.jit.script(layers[0]), *layers[1:]]}, ("same", None, None, None)),
     "no loss recorded": ({"records": False}, ("same", None, None, None)),
     "copies its model": ({"before_update": lambda model: pickle.dumps(copy.deepcopy(model))}, ("same", *[None] * 3)),
     "rewritten": ({"activation": rewritten}, ("rounding", "forward", "body.1", 0)),
@@ -179,7 +189,7 @@ def test_a_short_training_says_that_nothing_after_it_ran(steps, capsys):
 def test_the_size_and_the_line_are_those_of_the_change():
     first = against(activation=lambda x, _: x.tanh() * 1.001)["first"]
     assert 0.4e-3 < first["relative"] < 2e-3 and first["twin"] < 1e-6
-    assert first["place"].endswith(f"test_golden_judge.py:{Activation.forward.__code__.co_firstlineno + 2}")
+    assert first["place"].endswith(f"test_golden_judge.py:{Activation.forward.__wrapped__.__code__.co_firstlineno + 3}")
 
 
 @pytest.mark.parametrize(("recorded", "now", "verdict"), [(6, 3, "different"), (3, 6, "different"), (6, 4, "same")])

@@ -1,11 +1,12 @@
 """Sketches the output of each module as it runs, and notes the line that made it."""
 
+import inspect
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Outputs:
         self._names: dict[int, str] = {}
         self._calls = Counter[str]()
         self._frames: dict[int, FrameType] = {}
+        self._awaited: tuple[int, CodeType | None] = 0, None
         self._hooks = ExitStack()
         self._tracker = ModuleTracker()
         self._note_precision: Callable[[bool], None] = torch.compiler.assume_constant_result(
@@ -78,19 +80,21 @@ class Outputs:
 
     def _before(self, module: nn.Module, inputs: Any) -> None:
         self._note_precision(isinstance(module, _CONVOLUTIONS))
-        if self._is_watched(module) and sys.getprofile() is None:
-            self._keep_next_frame(module)
+        if self._is_watched(module):
+            self._await_forward(module)
 
     @torch.compiler.disable
-    def _keep_next_frame(self, module: nn.Module) -> None:
-        """The next function to be called is the module's `forward`. Its frame will tell which line returned."""
+    def _await_forward(self, module: nn.Module) -> None:
+        """The frame of `forward`, below its decorators, will tell which line returned."""
+        if sys.getprofile() in (None, self._profile):
+            self._awaited = id(module), getattr(inspect.unwrap(module.forward), "__code__", None)
+            sys.setprofile(self._profile)
 
-        def profile(frame: FrameType, event: str, argument: Any) -> None:
-            if event == "call" and frame.f_back and frame.f_back.f_locals.get("self") is module:
-                sys.setprofile(None)
-                self._frames[id(module)] = frame
-
-        sys.setprofile(profile)
+    def _profile(self, frame: FrameType, event: str, argument: Any) -> None:
+        module, code = self._awaited
+        if frame.f_code is code:
+            sys.setprofile(None)
+            self._frames[module] = frame
 
     def _after(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if self._is_watched(module):
@@ -99,6 +103,8 @@ class Outputs:
     @torch.compiler.disable
     @as_own_work
     def _take(self, module: nn.Module, output: Any) -> None:
+        if sys.getprofile() == self._profile:  # TorchScript and compiled code run no such frame
+            sys.setprofile(None)
         returned = self._frames.pop(id(module), None)
         tensors = [item for item in tree_leaves(output) if isinstance(item, torch.Tensor) and not item.is_meta]
         name = self._names[id(module)]
