@@ -236,6 +236,18 @@ def test_compiled_code_stays_whole_and_shows_its_precision():
     assert (len(trial.steps), trial.epsilon, trial.steps[0].places["forward"]) == (12, 2**-7, {})
 
 
+def test_a_compiled_sequence_may_have_many_kinds_of_layers():
+    """The compiler takes the hooks for functions of their own there, and must not compile them for each kind."""
+    kinds = nn.ReLU, nn.GELU, nn.SiLU, nn.ELU, nn.SELU, nn.CELU, nn.Tanh, nn.Mish, nn.Sigmoid, nn.Softsign
+
+    def wrap(layers):
+        sequence = nn.Sequential(*(kind() for kind in kinds), layers[1])
+        sequence.compile(fullgraph=True, backend="eager")
+        return [layers[0], sequence]
+
+    assert len(trial_of(partial(train, lambda x, _: x.tanh(), wrap=wrap), 1).steps) == 1
+
+
 def test_another_environment_is_named():
     recorded = copy.deepcopy(baseline())
     recorded.environment["torch"] = "1.0"

@@ -38,13 +38,14 @@ class Outputs:
         self._job = job
         self._device = device
         self._names: dict[int, str] = {}
+        self._has_convolutions = False
         self._calls = Counter[str]()
         self._frames: dict[int, FrameType] = {}
         self._awaited: tuple[int, CodeType | None] = 0, None
         self._hooks = ExitStack()
         self._tracker = ModuleTracker()
-        self._note_precision: Callable[[bool], None] = torch.compiler.assume_constant_result(
-            lambda is_convolution: self._take_precision(is_convolution)  # the compiler calls this as it traces
+        self._note_precision: Callable[[], None] = torch.compiler.assume_constant_result(
+            lambda: self._take_precision()  # the compiler calls this as it traces
         )
         # The hooks stay for the whole run, since each new one would make compiled code compile again.
         self._hooks.enter_context(register_module_forward_pre_hook(self._before))
@@ -54,6 +55,7 @@ class Outputs:
         """A `Sequential` only repeats its last layer's output, and comes and goes as layers are regrouped."""
         named = modules.items()
         self._names = {id(module): prefix.rstrip(".") for prefix, module in named if type(module) is not nn.Sequential}
+        self._has_convolutions = any(isinstance(module, _CONVOLUTIONS) for module in modules.values())
 
     def stop(self) -> None:
         self._names = {}
@@ -65,13 +67,15 @@ class Outputs:
     def begin_batch(self) -> None:
         self._calls.clear()
 
-    def _take_precision(self, is_convolution: bool) -> None:
+    def _take_precision(self) -> None:
         if not self._names:
             return
         if torch.is_autocast_enabled(self._device.type):
             self.epsilon = max(self.epsilon, torch.finfo(torch.get_autocast_dtype(self._device.type)).eps)
-        backend: Any = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-        if self._device.type == "cuda" and backend.fp32_precision == "tf32":
+        backends: Any = torch.backends
+        is_tf32 = backends.cuda.matmul.fp32_precision == "tf32"
+        is_tf32 |= self._has_convolutions and backends.cudnn.conv.fp32_precision == "tf32"
+        if self._device.type == "cuda" and is_tf32:
             self.epsilon = max(self.epsilon, _TF32_EPSILON)
 
     def _is_watched(self, module: nn.Module) -> bool:
@@ -79,7 +83,8 @@ class Outputs:
         return not torch.compiler.is_compiling() and id(module) in self._names and not self._tracker.is_bw
 
     def _before(self, module: nn.Module, inputs: Any) -> None:
-        self._note_precision(isinstance(module, _CONVOLUTIONS))
+        """While compiling, this must not look at the module, or it would be compiled again for each class."""
+        self._note_precision()
         if self._is_watched(module):
             self._await_forward(module)
 
