@@ -1,11 +1,9 @@
 """One way to save, restore, seed and digest the random generators of Python, NumPy and torch."""
 
-import ctypes
 import random
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +23,6 @@ HOST_RNGS: Rngs = {
 }
 # While a stream keeps a global generator for its threads, the copy here holds the state that all other code had.
 STAND_INS: Rngs = {}
-_OF_NUMPYS_NEW_API = (np.random.Generator, np.random.BitGenerator)
 _SEED_BYTES = 8  # at the start of the state of torch's CPU generator
 _PYTHON_STATE = struct.Struct("<625I")
 
@@ -60,70 +57,12 @@ def _bits_of(rng: Any) -> Any:
     return getattr(rng, "bit_generator", rng)
 
 
-class _Reading:
-    """A state of Python's or NumPy's global generator, with what is slow to derive from it."""
-
-    def __init__(self, memory: Any, state: Any) -> None:
-        self.memory = memory
-        self.state = state
-
-    @cached_property
-    def digest(self) -> int:
-        return _digest_of(self.state)
-
-    @cached_property
-    def to_set(self) -> Any:
-        return _quick_to_set(self.state)
-
-
-def _body_of(value: object) -> "ctypes.Array[ctypes.c_char]":
-    """A live view of the bytes of an object that is never freed, without its count of references."""
-    header = object.__basicsize__
-    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
-
-
-class _SlowToRead:
-    """Python and NumPy give a state word by word, in 10 and 40 us, and most steps leave their global generators alone.
-
-    Both keep that state inside their objects. So it is read again only once the bytes of those have changed.
-    """
-
-    def __init__(self, rng: Any) -> None:
-        self._rng = rng
-        self._bits = getattr(rng, "_bit_generator", None)
-        self._bodies = [_body_of(holder) for holder in (rng, self._bits) if holder is not None]
-        self._latest = _Reading(None, None)
-
-    def reading(self) -> _Reading:
-        reading = self._latest
-        memory = self._memory()
-        if memory != reading.memory:
-            reading = _Reading(memory, _read_state(self._rng))
-            # Another thread may have drawn in between, and `np.random.set_bit_generator` moves the state elsewhere.
-            bits = getattr(self._rng, "_bit_generator", None)
-            if self._memory() == memory and bits is self._bits and type(bits) in (type(None), np.random.MT19937):
-                self._latest = reading
-        return reading
-
-    def _memory(self) -> tuple[bytes, float | None]:
-        return b"".join(self._bodies), getattr(self._rng, "gauss_next", None)
-
-
-_SLOW_TO_READ = {id(HOST_RNGS[name]): _SlowToRead(HOST_RNGS[name]) for name in ("python", "numpy")}
-
-
 def get_state(rng: Any) -> Any:
-    """The caller must not change the result."""
-    slow = _SLOW_TO_READ.get(id(rng))
-    return slow.reading().state if slow else _read_state(rng)
-
-
-def _read_state(rng: Any) -> Any:
     if isinstance(rng, random.Random):
         return rng.getstate()
     if isinstance(rng, np.random.RandomState):
         return rng.get_state(legacy=False)
-    if isinstance(rng, _OF_NUMPYS_NEW_API):
+    if isinstance(rng, np.random.Generator | np.random.BitGenerator):
         return _bits_of(rng).state
     return rng.get_state()
 
@@ -131,17 +70,13 @@ def _read_state(rng: Any) -> Any:
 def set_state(rng: Any, state: Any) -> None:
     if isinstance(rng, random.Random):
         rng.setstate(state)
-    elif isinstance(rng, _OF_NUMPYS_NEW_API):
+    elif isinstance(rng, np.random.Generator | np.random.BitGenerator):
         _bits_of(rng).state = state
+    elif isinstance(rng, np.random.RandomState) and state["bit_generator"] == "MT19937":
+        # NumPy reads the key item by item, which is five times faster from a list.
+        rng.set_state(state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}})
     else:
-        rng.set_state(_quick_to_set(state))
-
-
-def _quick_to_set(state: Any) -> Any:
-    """NumPy reads the key of a `RandomState` item by item, which is five times faster from a list."""
-    if type(state) is dict and state["bit_generator"] == "MT19937" and type(state["state"]["key"]) is not list:
-        return state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}}
-    return state
+        rng.set_state(state)
 
 
 def seed(rng: Any, key: int) -> None:
@@ -152,7 +87,7 @@ def seed(rng: Any, key: int) -> None:
             rng.seed(key >> 32)
         else:
             rng.set_state(np.random.RandomState(type(rng._bit_generator)(key)).get_state(legacy=False))
-    elif isinstance(rng, _OF_NUMPYS_NEW_API):
+    elif isinstance(rng, np.random.Generator | np.random.BitGenerator):
         bits = _bits_of(rng)
         bits.state = type(bits)(key).state
     else:
@@ -160,12 +95,8 @@ def seed(rng: Any, key: int) -> None:
 
 
 def digest(rng: Any) -> int:
-    slow = _SLOW_TO_READ.get(id(rng))
-    return slow.reading().digest if slow else _digest_of(_read_state(rng))
-
-
-def _digest_of(state: Any) -> int:
-    if isinstance(state, tuple):
+    state = get_state(rng)
+    if isinstance(rng, random.Random):
         return xxhash.xxh3_64_intdigest(_PYTHON_STATE.pack(*state[1]) + repr(state[2]).encode())
     if isinstance(state, torch.Tensor):
         return xxhash.xxh3_64_intdigest(state.numpy().data)
@@ -197,10 +128,7 @@ def mix_in(rng: Any, key: int) -> None:
 @contextmanager
 def preserved(rngs: Iterable[Any]) -> Iterator[None]:
     """Leaves the generators as it found them."""
-    states = []
-    for rng in rngs:
-        slow = _SLOW_TO_READ.get(id(rng))
-        states.append((rng, slow.reading().to_set if slow else _read_state(rng)))
+    states = [(rng, get_state(rng)) for rng in rngs]
     try:
         yield
     finally:

@@ -1,8 +1,6 @@
 """A step reruns the plans of the step before it. After any change, they must give what new plans would."""
 
-import random
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +8,6 @@ from torch import nn
 from lightning_det.ledger.ignored import Ignored
 from lightning_det.ledger.recorder import Recorder
 from lightning_det.ledger.tensors import Tensors, parameters_of
-from lightning_det.objects import rngs
 
 
 class Training:
@@ -115,50 +112,3 @@ def test_a_rate_that_is_a_tensor_is_read_in_each_step():
     before = run.step(recorder)
     run.group["lr"].mul_(2)
     assert run.step(recorder)["lr"] != before["lr"]
-
-
-DRAWS = {
-    "python": [random.random, *[lambda: random.gauss(0, 1)] * 2, lambda: random.seed(1)],
-    "numpy": [np.random.rand, np.random.randn, np.random.randn, lambda: np.random.seed(1)],
-}
-
-
-def twin_of(name):
-    """A generator with the global one's state, which no reading of the global one has touched."""
-    if name == "python":
-        twin = random.Random()
-        twin.setstate(random.getstate())
-    else:
-        twin = np.random.RandomState(type(np.random.get_bit_generator())())
-        twin.set_state(np.random.get_state(legacy=False))
-    return twin
-
-
-@pytest.mark.parametrize("name", DRAWS)
-def test_each_draw_from_a_global_generator_is_seen(name):
-    """The second of two normal draws only takes a value that the first one had put by."""
-    rng = rngs.HOST_RNGS[name]
-    rng.seed(0)
-    seen = [rngs.digest(rng)]
-    for draw in DRAWS[name]:
-        with rngs.preserved([rng]):
-            draw()
-        assert rngs.digest(rng) == seen[-1] == rngs.digest(twin_of(name))
-        draw()
-        assert rngs.digest(rng) not in seen
-        seen.append(rngs.digest(rng))
-        assert seen[-1] == rngs.digest(twin_of(name))
-
-
-@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
-def test_numpys_global_generator_may_get_another_source_of_bits(kind):
-    rng = rngs.HOST_RNGS["numpy"]
-    original = np.random.get_bit_generator()
-    try:
-        np.random.set_bit_generator(kind(0))
-        before = rngs.digest(rng)
-        np.random.rand()
-        assert before != rngs.digest(rng) == rngs.digest(twin_of("numpy"))
-    finally:
-        np.random.set_bit_generator(original)
-    assert rngs.digest(rng) == rngs.digest(twin_of("numpy"))

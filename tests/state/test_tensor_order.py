@@ -105,7 +105,7 @@ def test_renamed_parameters_get_their_state_by_position(tmp_path):
     whole = train(tmp_path, recipe(NAMES))
     renamed = recipe(NAMES, Renamed)
     renamed.options = {"branch": "renamed"}
-    with pytest.warns(UserWarning, match="no recorded step"):
+    with pytest.warns(UserWarning, match="no later step to check"):
         resumed = train(tmp_path, renamed, "resumed", whole.checkpoints[1])
     assert sha(list(resumed.model.parameters())) == sha(list(whole.model.parameters()))
 
