@@ -25,7 +25,7 @@ class Advice:
         lines = []
         if self.changed_at_start and finding.changes_training:
             lines.append(f"On this resume, {self.changed_at_start}.")
-        if suspects := shortened(self.user_state.losses.suspects):
+        if suspects := shortened(self.user_state.lost_values.suspects):
             lines.append(f"Training had changed {listed(suspects)}, which this resume did not get back.{self._track()}")
         names = dict.fromkeys(_LAST_INDEX.sub("", name) for names in finding.differing.values() for name in names)
         if finding.differing.keys() <= set(IGNORABLE_KINDS) and 0 < len(names) <= _MOST_NAMES and "batch" not in names:
@@ -36,7 +36,7 @@ class Advice:
     def _track(self) -> str:
         """The sentence with the `track` line, for those of the unrestored values that it can store."""
         locator = self.user_state.watch.locator()
-        names = [name for path in self.user_state.losses.unrestored if (name := name_for_track(locator, path))]
+        names = [name for path in self.user_state.lost_values.unrestored if (name := name_for_track(locator, path))]
         if not names:
             return ""
         track = self.phrases.passing("track", joined(self.options.track, shortened(names)))

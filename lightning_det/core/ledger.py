@@ -25,7 +25,7 @@ from lightning_det.ledger.store import Bookmark, Segment, Store, part_name
 from lightning_det.ledger.verification import Progress, Verification, data_ended_early
 from lightning_det.ledger.writer import Writer
 from lightning_det.ranks.group import Ranks
-from lightning_det.state.user.losses import Losses
+from lightning_det.state.user.lost_values import LostValues
 
 # A kill may lose this many steps or this much time, whichever is more. Only past both is a GPU waited for.
 _STEPS_IN_FLIGHT = 7
@@ -48,9 +48,9 @@ class Ledger:
         options: Options,
         advice: Advice,
         hazards: Hazards,
-        losses: Losses,
+        lost_values: LostValues,
     ) -> None:
-        self._losses = losses
+        self._lost_values = lost_values
         self._hazards = hazards
         self._store = store
         self._reporting = reporting
@@ -104,7 +104,7 @@ class Ledger:
         checkpoint: Any,
         new_branch: str | None,
     ) -> None:
-        """With the records that follow `place`, or with those of the new branch's first run."""
+        """Compares from now on with the records after `place`, or with those of the new branch's first run."""
         reference = None
         if place and not unverifiable:
             store = self._store.holding(place.segment, checkpoint)
@@ -140,7 +140,7 @@ class Ledger:
             self.mark_unverifiable(f"the fingerprints do not cover all that is trained: {unseen}")
 
     def judge_data(self, confirmation: Confirmation, when: When, checkpoint: Any) -> None:
-        """Recorded steps are the better judge: a loader that restores its own position differs too, and is right."""
+        """Other data counts only if no recorded step follows: a loader that restores its own position differs too."""
         progress = self._verification.progress
         if not confirmation.differing:
             progress.data_compared = confirmation.compared
@@ -197,9 +197,9 @@ class Ledger:
         when, sample, _ = self._in_flight.popleft()
         record = sample.record(when)
         self._hazards.check(when.batch, self._verification, self._writer)
-        if UNSAVED in record.groups and self._losses.is_undecided:
-            self._losses.judge(self._verification.matches_of(record, UNSAVED))
-            self._update_losses()
+        if UNSAVED in record.groups and self._lost_values.is_undecided:
+            self._lost_values.judge(self._verification.matches_of(record, UNSAVED))
+            self._update_lost_values()
         if not self._verification.progress.ended:
             for finding in self._verification.compare(record):
                 self._add_difference(finding)
@@ -209,9 +209,9 @@ class Ledger:
         if self._writer:
             self._writer.append(record)
 
-    def _update_losses(self) -> None:
-        self._verification.progress.lost = self._losses.names
-        self._verification.progress.may_regain = self._losses.is_undecided
+    def _update_lost_values(self) -> None:
+        self._verification.progress.lost = self._lost_values.names
+        self._verification.progress.may_regain = self._lost_values.is_undecided
 
     def _add_difference(self, finding: Finding) -> None:
         if finding.changes_training not in self._found_sorts:  # only the first of a sort is ever shown
@@ -239,7 +239,7 @@ class Ledger:
     def agree(self, *, final: bool = False) -> None:
         """Called on all ranks at the same step. Raises on all of them, or on none."""
         self._take_in_while()
-        self._update_losses()
+        self._update_lost_values()
         everyones = self._ranks.exchange((self._verification.progress, self._findings, self._replicas.summary()))
         findings = [finding for _, found, _ in everyones for finding in found]
         findings += filter(None, [self._replicas.check([summary for _, _, summary in everyones])])
@@ -275,7 +275,7 @@ class Ledger:
             self._writer.note_verdict(verdict)
 
     def _mark(self, finding: Finding) -> None:
-        """Keeps what follows a difference from raising an alarm in a good resume from an earlier checkpoint."""
+        """Marks the records after a difference, so that no resume from an earlier checkpoint is compared with them."""
         sort = finding.changes_training
         batch = finding.when.batch
         if self._writer and finding.check == "restore":  # no checkpoint of this segment is earlier

@@ -108,7 +108,7 @@ class Parts:
             options=self.options,
             advice=self.advice,
             hazards=Hazards(host.device, self.messages),
-            losses=self.user_state.losses,
+            lost_values=self.user_state.lost_values,
         )
 
     def _store(self) -> Store:

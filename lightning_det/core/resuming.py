@@ -147,7 +147,7 @@ class Resume:
         data = confirm_data(thorough=not ledger.has_reference)
         if data.flaw:
             ledger.compare_nothing(unverifiable or data.flaw)
-        run.user_state.losses.drop_those_back()
+        run.user_state.lost_values.drop_those_back()
         ledger.check_coverage(run.coverage)
         self._accept_changes(restored)
         is_otherwise_alike = not (

@@ -92,7 +92,7 @@ class Seeding:
         return self.seeds if self._has_new_seed else None
 
     def pass_new_seed_to_streams(self) -> None:
-        """Streams get the new seed with their next pass, as ranks that slice one must finish this pass alike."""
+        """Streams get the new seed with their next pass. Ranks that split a stream must end this one with the old."""
         if self._before_split:
             self._before_split = {name: derive(key, self.seeds.branch) for name, key in self._before_split.items()}
         self._streams_lack_new_seed = True

@@ -18,7 +18,7 @@ class Steps:
     def __init__(self, run: Parts) -> None:
         self._run = run
         self._recorder = run.recorder
-        self._losses = run.user_state.losses
+        self._lost_values = run.user_state.lost_values
         self._first_steps = run.user_state.first_steps
         self._user_values: UserValues | None = None
         self._is_in_step = False
@@ -36,8 +36,8 @@ class Steps:
         run = self._run
         run.rngs.renew_rnn_dropout()
         self._is_in_step = True
-        if self._losses.wants_digests:
-            self._losses.begin_step()
+        if self._lost_values.wants_digests:
+            self._lost_values.begin_step()
         batch = run.position.batches - 1
         if run.ledger.wants(batch):
             self._recording = run.position.when(batch, STEP)
@@ -100,8 +100,8 @@ class Steps:
         if was_in_step and self._first_steps.wants_steps:
             self._first_steps.after_step()
         if self._recording:
-            if self._losses.wants_digests:
-                self._recorder.take_unsaved(self._losses.digests_after_step())
+            if self._lost_values.wants_digests:
+                self._recorder.take_unsaved(self._lost_values.digests_after_step())
             self._held = (self._recording, self._with_user_values(self._recorder.end_step()))
             self._recording = None
         if self._user_values:
@@ -134,7 +134,7 @@ class Steps:
         self._take_event(EPOCH_END, Sample())
 
     def _take_event(self, moment: int, sample: Sample) -> None:
-        """What only a stop brings about is left out: a longer run does not have it, and is the same run."""
+        """An event that happens only because the run stops is not recorded, as a longer run does not have it."""
         if not self._run.marks.is_stopping:
             self._add(self._after_last_batch(moment), sample)
         self._run.ledger.poll()

@@ -59,10 +59,10 @@ class RepeatedTop:
         """Called at a save. This step's record then shows a resume whether it has counted anything twice."""
         if self.state_dict():
             user_state = self._run.user_state
-            user_state.losses.announce(path_to(change.place) for change in user_state.watch.compare().changes)
+            user_state.lost_values.announce(path_to(change.place) for change in user_state.watch.compare().changes)
 
     def end_step(self) -> None:
         """Called before the step is recorded. The script may not have come to its save again."""
         if self._saved_values:
-            self._run.user_state.losses.doubt(self._saved_values["user_state"]["now"])
+            self._run.user_state.lost_values.doubt(self._saved_values["user_state"]["now"])
         self._saved_values = None

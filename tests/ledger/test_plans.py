@@ -1,6 +1,5 @@
 """A step reruns the plans of the step before it. After any change, they must give what new plans would."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -18,7 +18,7 @@ from lightning_det.objects.restoring import Locator, not_among, take_back
 from lightning_det.objects.rngs import RNG_TYPES, mix_in
 from lightning_det.objects.saving import BUDGET_BYTES, Saved, Saver
 from lightning_det.state.user.first_steps import FirstSteps
-from lightning_det.state.user.losses import UNKNOWN, Losses, beside
+from lightning_det.state.user.lost_values import UNKNOWN, LostValues, beside
 from lightning_det.state.user.stored import State, lists_in, with_each
 from lightning_det.state.user.watch import Watch
 
@@ -34,7 +34,7 @@ class UserState:
         """During a pass, the loader saves its samplers and streams. Between passes this component does."""
         self.watch = watch
         self.first_steps = FirstSteps(watch)
-        self.losses = Losses(watch)
+        self.lost_values = LostValues(watch)
         self.is_new_branch = False
         self.new_seed = 0
         self._is_in_pass = is_in_pass
@@ -122,7 +122,7 @@ class UserState:
             "marks": dict(self._marks),
             "set_up_flags": list(self.first_steps.set_up_among(changes)),
             "first_steps": self.first_steps.state_dict(),
-            "lost_earlier": self.losses.for_checkpoint(transient, self.first_steps.replaced),
+            "lost_earlier": self.lost_values.for_checkpoint(transient, self.first_steps.replaced),
         }
 
     def complete(self, states: list[State]) -> list[State]:
@@ -139,8 +139,8 @@ class UserState:
 
         completed = [with_each(state, in_full) for state in states]
         for state in completed:
-            self.losses.announce(saved["path"] for saved in _left_out(state))
-            self.losses.announce(
+            self.lost_values.announce(saved["path"] for saved in _left_out(state))
+            self.lost_values.announce(
                 saved["path"] for flag in state["set_up_flags"] for saved in beside(flag, state["now"])
             )
         return completed
@@ -166,8 +166,8 @@ class UserState:
         locator = watch.locator()
         judged = [saved for saved in left if not saved.get("is_of_data") or _can_be_judged(locator, saved)]
         beside_flags = {flag: beside(flag, state["now"]) for flag in self.first_steps.set_up_flags}
-        self.losses.expect(judged, beside_flags, inherited)
-        self.losses.may_be_set_up = self.first_steps.has_seen_two
+        self.lost_values.expect(judged, beside_flags, inherited)
+        self.lost_values.may_be_set_up = self.first_steps.has_seen_two
 
     def _restore(self, state: State, values: list[Saved], *, with_data: bool, is_final: bool = False) -> list[Saved]:
         """Returns the values that must come back by themselves."""

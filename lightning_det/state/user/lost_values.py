@@ -1,4 +1,9 @@
-"""Judges the values that a resume could not restore. Each must be back by itself, or it is lost."""
+"""Judges the values that a resume could not restore. Each must be back by itself, or it is lost.
+
+In the run that saves, such a value is *announced* by the save. It is then *due* until a record has its digest.
+In the resume it is *pending* until the first step. It is back if it has the saved digest before that step, or the
+recorded one after it. Otherwise it is *lost*, and later resumes *inherit* that.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -30,7 +35,7 @@ def _name_in(locator: Locator, saved: Saved) -> str:
     return saved["name"]
 
 
-class Losses:
+class LostValues:
     def __init__(self, watch: Watch) -> None:
         self.wants_digests = True  # of the coming step: a process's first, or the first after a save
         self._watch = watch
