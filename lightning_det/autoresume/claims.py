@@ -48,6 +48,13 @@ class Claims:
         self.made += [link for link in links.values() if link not in self.made]
         return links
 
+    def drop_link(self, path: str) -> None:
+        """Called before a checkpoint is written. A write through a link would change the earlier folder's too."""
+        if self._is_first_rank and path in self.made:
+            for file in files.files_of(Path(path)):
+                if file.lstat().st_nlink > 1:
+                    file.unlink()
+
     def forget(self) -> None:
         self._ever = []
         self._path.unlink(missing_ok=True)

@@ -222,6 +222,17 @@ def test_the_last_starts_folder_has_the_checkpoints_and_rows_of_the_whole_run(tm
     assert sorted(tmp_path.glob("lightning_logs/version_0/checkpoints/*")) == first_folder
 
 
+def test_a_checkpoint_in_the_new_folder_is_not_written_through_its_link(tmp_path):
+    class InPlace(pl.plugins.io.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            Path(path).parent.mkdir(exist_ok=True)
+            torch.save(checkpoint, path)  # as Lightning's own, where the temporary folder is on another device
+
+    killed(tmp_path, ModelCheckpoint(tmp_path / "first", "own"), plugins=[InPlace()])
+    started(tmp_path, ModelCheckpoint(tmp_path / "second", "own"), plugins=[InPlace()])
+    assert [torch.load(tmp_path / name / "own.ckpt")["global_step"] for name in ("first", "second")] == [5, 20]
+
+
 def test_the_config_file_of_lightning_cli_does_not_bar_the_next_start(tmp_path, monkeypatch):
     class Module(Net):
         def __init__(self, scale: float = 1.0, note: str = ""):

@@ -76,5 +76,9 @@ class _Checkpointer(Mixin):
         super().load_state_dict(state)
         setattr(self, _LATEST, state.get(_LATEST, getattr(self, _LATEST)))
 
+    def _save_checkpoint(self, trainer: "Trainer", filepath: Any) -> None:
+        self._det.claims.drop_link(os.path.abspath(filepath))
+        super()._save_checkpoint(trainer, filepath)
+
     def file_exists(self, filepath: Any, trainer: "Trainer") -> bool:
         return self._det.is_taken(os.fspath(filepath), super().file_exists(filepath, trainer))
