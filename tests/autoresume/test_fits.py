@@ -274,12 +274,14 @@ def test_groups_that_fine_tuning_has_added_are_no_other_configuration(tmp_path):
 
     def script(root, *at):
         start_again()
-        return fit(root, Unfreezes(), net=Head(), at=at)
+        callbacks = [hook := AtStep(*at), Unfreezes(), Deterministic(autoresume=root, autoresume_every=3)]
+        trainer = pl.Trainer(callbacks=callbacks, max_epochs=3, logger=False, enable_checkpointing=False, **QUIET)
+        trainer.fit(net := Head(), loader())
+        return digest(net), hook.steps()[0]
 
     with pytest.raises(Killed):
         script(tmp_path, 8, kill)
-    again = script(tmp_path)
-    assert (again.weights, again.steps[0]) == (script(tmp_path / "whole").weights, 6)
+    assert script(tmp_path) == (script(tmp_path / "whole")[0], 6)
 
 
 def test_a_strategy_that_loads_after_its_setup_goes_on(tmp_path, whole):
