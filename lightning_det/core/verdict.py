@@ -61,7 +61,7 @@ def verdict(evidence: Evidence, ranks: Sequence[Progress], *, is_final: bool) ->
         status = "partial"
         reason += f"; but training had changed {listed(lost)}, and that was not restored"
     if evidence.skipped_hooks:
-        reason += "; the checkpoint is at the run's limit, so the fit and the hooks after its save were skipped"
+        reason += "; the run is at its limit, so the fit was skipped, and the hooks after the save did not run"
     if evidence.environment_changes:
         reason += f"; the environment has changed: {'; '.join(evidence.environment_changes)}"
     return Report(status, reason, slowest.matched, None, lost)

@@ -60,6 +60,7 @@ class Sizes(pl.Callback):
 @pytest.mark.parametrize(("seconds", "uploads"), [(0, 12), (60, 3)])
 def test_uploads_by_the_clock_and_at_each_checkpoint(tmp_path, s3, monkeypatch, seconds, uploads):
     monkeypatch.setattr(writer, "_SYNC_SECONDS", seconds)
+    monkeypatch.setattr("lightning_det.core.ledger._SECONDS_OF_A_PILE", 0)  # or quick steps would share an upload
     sizes = Sizes()
     train(tmp_path, Recipe(save=AT_EPOCH_END, options=OPTIONS, callbacks=lambda: [sizes]))
     assert len(set(sizes.stored)) == uploads
