@@ -98,7 +98,7 @@ class BatchEnd:
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         self._loaded = unpack(state or {}, self._trainer.strategy.root_device)
-        self.arguments = self._loaded.pop("arguments", ())
+        self.arguments = self._loaded.pop("arguments", ())  # only `compat` gives these
 
     @property
     def needs_batch(self) -> bool:

@@ -208,7 +208,7 @@ class Loading:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.may_request_validation = True
-        self._flaw_of_streams = state.get("flaw_of_streams")
+        self._flaw_of_streams = state.get("flaw_of_streams")  # only `compat` gives one
         self._requests.forget_expected()
         self._loops[VAL]._last_val_dl_reload_epoch = state["validation_reloaded"]
         self.attach_validation()
