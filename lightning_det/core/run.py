@@ -27,6 +27,7 @@ from lightning_det.core.saving import make_entry
 from lightning_det.core.steps import Steps
 from lightning_det.data.loader import TRAIN
 from lightning_det.data.slots import Slot
+from lightning_det.hashing.class_caches import forget_classes
 from lightning_det.kernels import uncovered_dropout
 from lightning_det.ledger.record import EPOCH_END
 from lightning_det.ledger.report import Report
@@ -228,6 +229,7 @@ class Run(Parts):
         # These run from the bottom up, each even if another raises. What was added earlier runs last, since the
         # gradients' sum may have to wait for the other ranks.
         with self.closing as closing:
+            closing.callback(forget_classes)
             closing.callback(self.seeding.close)
             closing.callback(self.ledger.close)
             closing.callback(self.data.close)

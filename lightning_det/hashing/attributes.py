@@ -1,10 +1,11 @@
 """The state that an arbitrary object keeps in ``__dict__`` and ``__slots__``, read without running its code."""
 
 import contextlib
-import functools
 import struct
 from types import FunctionType, MemberDescriptorType
 from typing import Any
+
+from lightning_det.hashing.class_caches import per_class
 
 _POINTER_BYTES = struct.calcsize("P")
 _METHOD_TYPES = (FunctionType, staticmethod, classmethod)
@@ -14,7 +15,7 @@ def attributes(value: object) -> dict[str, Any]:
     found = {}
     with contextlib.suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))
-    for slot in _slots(type(value)):  # type: ignore[arg-type]
+    for slot in _slots(type(value)):
         with contextlib.suppress(AttributeError):  # The slot is empty.
             found[slot.__name__] = slot.__get__(value)
     return found
@@ -22,12 +23,12 @@ def attributes(value: object) -> dict[str, Any]:
 
 def contents(value: object) -> dict[str, Any]:
     """Return the attributes without the caches, which tell only what has been read so far."""
-    cached = _cached_properties(type(value))  # type: ignore[arg-type]
+    cached = _cached_properties(type(value))
     found = attributes(value).items()
     return {key: item for key, item in found if key not in cached and not (key[:1] == "_" and "cache" in key.lower())}
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _cached_properties(kind: type) -> frozenset[str]:
     """Return the names of descriptors that an instance's attribute hides: ``cached_property`` and its likes."""
     members = ((name, type(member)) for base in kind.__mro__ for name, member in vars(base).items())
@@ -44,7 +45,7 @@ def has_hidden_state(kind: type) -> bool:
     return kind.__itemsize__ > 0 or kind.__basicsize__ > object.__basicsize__ + pointers * _POINTER_BYTES
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _slots(kind: type) -> list[MemberDescriptorType]:
     slotted = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [member for members in slotted for member in members.values() if isinstance(member, MemberDescriptorType)]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_det.hashing.atoms import LITERAL_TYPES, digest_array, digester_for, enum_label
 from lightning_det.hashing.attributes import contents, has_hidden_state
+from lightning_det.hashing.class_caches import per_class
 from lightning_det.hashing.definition import combine, digest_header, digest_text
 from lightning_det.hashing.host import digest_on_host
 
@@ -86,7 +87,7 @@ class _Walk:
     def visit(self, value: Any, name: str) -> None:
         mark = self._mark()
         try:
-            _visitor_for(type(value))(self, value, name)  # type: ignore[arg-type]
+            _visitor_for(type(value))(self, value, name)
         except Exception:
             self._cut(mark)
             self.add_opaque(value, name)
@@ -216,7 +217,7 @@ class _Walk:
         return combine(digests)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _visitor_for(kind: type) -> Callable[[_Walk, Any, str], None]:
     if issubclass(kind, Tensor | _StandIn):
         return _Walk.add

@@ -10,12 +10,13 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_det.data.streams.own_state import has_state
+from lightning_det.hashing.class_caches import per_class
 from lightning_det.loop.fabric import is_fabric_loader
 from lightning_det.loop.frames import own_variables
 from lightning_det.loop.stored import holds_loops_state
 from lightning_det.loop.tracking import TrackedVariables
 from lightning_det.objects.contents import is_opaque_iterator
-from lightning_det.objects.members import attributes_of, builtin_base, per_class
+from lightning_det.objects.members import attributes_of, builtin_base
 from lightning_det.objects.nodes import form_of
 from lightning_det.objects.owners import is_from, is_users_class
 from lightning_det.objects.rngs import Rngs

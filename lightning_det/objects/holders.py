@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from lightning_det.hashing.class_caches import per_class
 from lightning_det.objects.members import (
     MODULE_TABLES,
     attributes_of,
@@ -28,7 +29,6 @@ from lightning_det.objects.members import (
     fields_of,
     first_items,
     length_of,
-    per_class,
     slots_of,
 )
 from lightning_det.objects.owners import is_defined_in, is_framework_class, is_from, is_standard_class, is_users_class

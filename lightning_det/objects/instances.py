@@ -5,7 +5,8 @@ from argparse import Namespace
 from types import SimpleNamespace
 from typing import Any
 
-from lightning_det.objects.members import attributes_of, builtin_base, fields_of, per_class, slots_of
+from lightning_det.hashing.class_caches import per_class
+from lightning_det.objects.members import attributes_of, builtin_base, fields_of, slots_of
 from lightning_det.objects.owners import is_standard_class
 
 

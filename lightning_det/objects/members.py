@@ -11,10 +11,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 
+from lightning_det.hashing.class_caches import per_class
 from lightning_det.objects.owners import is_users_function
 from lightning_det.objects.rngs import RNG_TYPES
 
@@ -27,14 +28,8 @@ MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MOST_ATTRIBUTES = 4096
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple})
 
-T = TypeVar("T")
 Step = tuple[Callable[[Any, Any], Any], Any]  # `step[0](parent, step[1])` gives the child
 Member = tuple[str, Step, Any]  # a label such as ".rng" or "[0]", the step to the child, and the child
-
-
-def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Caches a function of a class."""
-    return cast("Callable[[type], T]", functools.lru_cache(maxsize=4096)(function))
 
 
 @per_class

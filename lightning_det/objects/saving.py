@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePath
 from typing import Any, TypedDict
 
@@ -83,7 +83,7 @@ class Saver:
         budget: float,
         tensors: Mapping[str, torch.Tensor] = {},
         is_tracked: Callable[[Change], bool] = lambda _: False,
-        logged_names: Container[str] = (),
+        logged_names: Callable[[], Container[str]] = tuple,
     ) -> None:
         """`budget` is in bytes. `tensors` are the host's, which every process has under those names.
 
@@ -92,7 +92,7 @@ class Saver:
         self._comparison = comparison
         self._tensors = tensors
         self._is_tracked = is_tracked
-        self._logged_names = logged_names
+        self._logged_names = cache(logged_names)  # a long history is slow to search, and few values hold text
         self._left = budget
         self._current: Any = None  # the value being packed, which must not become a reference to itself
         self._samples = SampleRule(comparison)
@@ -265,7 +265,7 @@ class Saver:
 
     def _screen_text(self, text: Any) -> Any:
         is_letter = text is self._current and type(text) is str and len(text) == 1
-        if not text or is_letter or (type(text) is str and (text in self._tensors or text in self._logged_names)):
+        if not text or is_letter or (type(text) is str and (text in self._tensors or text in self._logged_names())):
             return None
         if type(text) is str and is_from_source(text):
             return "identifier", text

@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import Dataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from lightning_det.hashing.class_caches import per_class
 from lightning_det.objects.members import (
     Member,
     Step,
@@ -30,7 +31,6 @@ from lightning_det.objects.members import (
     labelled_items,
     labelled_members,
     length_of,
-    per_class,
 )
 from lightning_det.objects.owners import is_host_class
 from lightning_det.objects.rngs import HOST_RNGS, RNG_TYPES, Rngs

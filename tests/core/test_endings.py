@@ -1,7 +1,9 @@
 """What no step's record shows: the state after the closing hooks, and the models that callbacks hold."""
 
 import copy
+import gc
 import json
+import weakref
 from functools import partial
 
 import pytest
@@ -113,3 +115,21 @@ def test_altered_averaged_weights_are_caught_before_the_first_step(tmp_path):
     recipe.options = {"on_divergence": "raise"}
     run = diverge(tmp_path, recipe, source)
     assert (run.report.divergence.names, run.model.seen) == (["EMAWeightAveraging._average_model"], [])
+
+
+class Normalized(Model):
+    """A parametrization makes a class that holds its module."""
+
+    def __init__(self):
+        super().__init__()
+        torch.nn.utils.parametrizations.weight_norm(self.first)
+
+
+def test_a_finished_fit_keeps_no_layer_alive(tmp_path):
+    run = train(tmp_path, Recipe(Normalized), max_epochs=1)
+    layer = weakref.ref(run.model.first)
+    gc.collect()
+    assert layer() is not None
+    del run
+    gc.collect()
+    assert layer() is None

@@ -42,11 +42,11 @@ class UserState:
 
     def _saved(self, comparison: Comparison, budget: float, *, with_data: bool) -> list[Saved]:
         """Without `with_data`, a sampler's or a stream's value is listed only if it cannot be saved, to be judged."""
-        watch = self.watch
-        parts = watch.objects.data_parts()
         if not comparison.changes:
             return []
-        saver = Saver(comparison, budget, watch.host_tensors(), logged_names=watch.objects.logged_names())
+        watch = self.watch
+        parts = watch.objects.data_parts()
+        saver = Saver(comparison, budget, watch.host_tensors(), logged_names=watch.objects.logged_names)
         of_data = {id(each) for each in comparison.changes if watch.is_of_data(comparison, each, parts)}
         # A library's stream opens and buffers as it likes, and is judged by the batches that it gives.
         changes = [each for each in comparison.changes if with_data or id(each) not in of_data or _is_in_users(each)]
