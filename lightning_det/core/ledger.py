@@ -31,7 +31,7 @@ from lightning_det.state.user.lost_values import LostValues
 _STEPS_IN_FLIGHT = 7
 _SECONDS_IN_FLIGHT = 0.9
 # Short steps pile up for this long, within the bound above: several are encoded and written nearly as fast as one.
-_SECONDS_OF_A_PILE = 0.025
+_SECONDS_OF_A_PILE = 0.2
 # These steps never wait in a pile, since they are the proof of a resume after an early kill.
 _PROMPT_STEPS_AFTER_SAVE = 100
 

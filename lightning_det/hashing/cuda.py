@@ -2,29 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_det.hashing.forks import keep_garbage_in_parent
 from lightning_det.hashing.layout import Layout
 from lightning_det.hashing.notices import warn_once
-from lightning_det.hashing.table import (
-    HOST_COPY_AT,
-    MAILBOX_AT,
-    UPLOADS_ADDRESSES_AT,
-    VECTOR_BYTES,
-    Launch,
-    Table,
-    build_table,
-)
+from lightning_det.hashing.table import HOST_COPY_AT, MAILBOX_AT, VECTOR_BYTES, Launch, Table, build_table
 
 _kernel_failed = False
 # PyTorch does not know that a kernel uses a carrier's pinned memory, and would hand it to another owner if it were
 # freed. So a carrier stays here until its launch is known to have ended.
-_launched: set["_Carrier"] = set()
+_launched: set["Carrier"] = set()
 
 
 def kernel_serves(tensor: Tensor) -> bool:
@@ -32,63 +22,90 @@ def kernel_serves(tensor: Tensor) -> bool:
     return tensor.is_cuda and not _kernel_failed
 
 
-class _Carrier:
-    """A table on the device, and its copy in pinned memory. It serves one launch at a time, on any stream."""
+class Carrier:
+    """Room for a table on the device and in pinned memory. It serves one submission at a time, on any stream."""
 
-    def __init__(self, table: Table, device: int, addresses: list[int]) -> None:
+    def __init__(self, room: int, device: int) -> None:
         keep_garbage_in_parent()
         _launched.difference_update([carrier for carrier in tuple(_launched) if carrier.done.query()])
         with torch.inference_mode(False):
-            self._pinned = table.words.pin_memory()
-            editable = self._pinned.numpy()
-            mailboxes = editable[MAILBOX_AT : MAILBOX_AT + 2 * table.tensors]
-            self._mailed_addresses = mailboxes[0::2]
-            self.digests = mailboxes[1::2]
-            editable[HOST_COPY_AT] = self._pinned.data_ptr()
-            self._mailed_addresses[:] = addresses
-            self.words = self._pinned.to(device, non_blocking=True)
-        self._addresses = addresses
-        self._uploads_addresses = bool(editable[UPLOADS_ADDRESSES_AT])
+            self._pinned = torch.empty(room, dtype=torch.uint64, device="cpu", pin_memory=True)
+            self._words = torch.empty(room, dtype=torch.uint64, device=device)
+        self.room = room
+        self._device = device
+        self._editable = self._pinned.numpy()
+        self._table: Table | None = None
+        self._addresses: list[int] = []
         # Unlike torch.cuda.Event, this one finds the current stream without Python's help.
         self.done: torch.Event = torch.Event("cuda")
 
-    def point_at(self, addresses: list[int]) -> None:
-        if addresses != self._addresses:
-            self._mailed_addresses[:] = addresses
-            self._addresses = addresses
-            if self._uploads_addresses:
-                self.words.copy_(self._pinned, non_blocking=True)
+    def launch(self, table: Table, addresses: list[int]) -> bool:
+        """Return whether the kernel could run."""
+        try:
+            if table is not self._table:
+                self._load(table, addresses)
+            elif addresses != self._addresses:
+                self._point_at(addresses, uploads=table.uploads_addresses)
+            for launch in self._launches:
+                launch()
+        except Exception as error:
+            _give_up_kernel(error)
+            return False
+        finally:
+            self.done.record()
+            _launched.add(self)
+        return True
+
+    def _load(self, table: Table, addresses: list[int]) -> None:
+        self._editable[: len(table.words)] = table.words
+        self._editable[HOST_COPY_AT] = self._pinned.data_ptr()
+        mailboxes = self._editable[MAILBOX_AT : MAILBOX_AT + 2 * table.tensors]
+        self._mailed_addresses = mailboxes[0::2]
+        self.digests = mailboxes[1::2]
+        self._point_at(addresses, uploads=True)
+        self._launches = [_preparer()(self._device, self._words, launch) for launch in table.launches]
+        self._table = table
+
+    def _point_at(self, addresses: list[int], *, uploads: bool) -> None:
+        self._mailed_addresses[:] = addresses
+        self._addresses = addresses
+        if uploads:
+            self._words.copy_(self._pinned, non_blocking=True)
 
 
-class Transfer(NamedTuple):
+class Transfer:
     """Digests on their way into pinned memory."""
 
-    carrier: _Carrier
-    idle: list[_Carrier]
+    __slots__ = ("_carrier", "_idle")
+
+    def __init__(self, carrier: Carrier, idle: list[Carrier]) -> None:
+        self._carrier = carrier
+        self._idle = idle
 
     def ready(self) -> bool:
-        return self.carrier.done.query()
+        return self._carrier.done.query()
 
-    def wait(self) -> np.ndarray:
+    def wait(self) -> bytes:
         """Return the digests, and free the carrier for another launch."""
-        carrier = self.carrier
+        carrier = self._carrier
         if not carrier.done.query():
             carrier.done.synchronize()
-        digests = carrier.digests.copy()
+        digests = carrier.digests.tobytes()
         _launched.discard(carrier)
-        self.idle.append(carrier)
+        self._idle.append(carrier)
         return digests
 
 
 class CudaReader:
     """Hashes tensors of given layouts on one device."""
 
-    def __init__(self, device: int, layouts: Sequence[Layout], addresses: list[int]) -> None:
+    def __init__(self, device: int, layouts: Sequence[Layout], addresses: list[int], idle: list[Carrier]) -> None:
+        """`idle` outlasts this reader, so that a batch of another shape in each step allocates nothing."""
         self._device = device
         self._table = build_table(layouts, addresses)
         self._addresses = addresses
         self._alignments = _alignments(addresses)
-        self._idle: list[_Carrier] = []
+        self._idle = idle
 
     def read(self, addresses: list[int]) -> Transfer | None:
         """Return None if the tensors need another plan: they have other alignments, or the kernel cannot run."""
@@ -99,40 +116,32 @@ class CudaReader:
         if self._device != torch._C._cuda_getDevice():
             with torch.cuda.device(self._device):
                 return self.read(addresses)
-        carrier = self._idle.pop() if self._idle else _Carrier(self._table, self._device, addresses)
-        carrier.point_at(addresses)
-        try:
-            has_launched = _try_to_launch(self._device, carrier.words, self._table)
-        finally:
-            carrier.done.record()
-            _launched.add(carrier)
-        return Transfer(carrier, self._idle) if has_launched else None
+        room = len(self._table.words)
+        carrier = self._idle.pop() if self._idle else None
+        if carrier is None or carrier.room < room:
+            carrier = Carrier(room, self._device)
+        return Transfer(carrier, self._idle) if carrier.launch(self._table, addresses) else None
 
 
 def _alignments(addresses: list[int]) -> list[int]:
     return [address % VECTOR_BYTES for address in addresses]
 
 
-def _try_to_launch(device: int, words: Tensor, table: Table) -> bool:
+def _give_up_kernel(error: Exception) -> None:
     global _kernel_failed
-    try:
-        _runner()(device, words, table.launches)
-    except Exception as error:
-        _kernel_failed = True
-        warn_once(
-            "no CUDA kernel",
-            f"The fingerprint's GPU kernel cannot run ({type(error).__name__}: {error}), so tensors are copied to the "
-            "host. The digests are the same, but each step waits for the copy. The kernel needs Triton and a C "
-            "compiler; Deterministic(every_n_steps=...) makes the copies rarer.",
-        )
-        return False
-    return True
+    _kernel_failed = True
+    warn_once(
+        "no CUDA kernel",
+        f"The fingerprint's GPU kernel cannot run ({type(error).__name__}: {error}), so tensors are copied to the "
+        "host. The digests are the same, but each step waits for the copy. The kernel needs Triton and a C "
+        "compiler; Deterministic(every_n_steps=...) makes the copies rarer.",
+    )
 
 
 @cache
-def _runner() -> Callable[[int, Tensor, list[Launch]], None]:
+def _preparer() -> Callable[[int, Tensor, Launch], Callable[[], None]]:
     if torch.version.hip:
         raise NotImplementedError("it is written for NVIDIA GPUs")
-    from lightning_det.hashing.kernel import run_kernel
+    from lightning_det.hashing.kernel import prepare
 
-    return run_kernel
+    return prepare

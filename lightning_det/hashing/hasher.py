@@ -1,5 +1,6 @@
 """Digests of many tensors at once, wherever they are, without waiting for a GPU."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from lightning_det.hashing.cuda import CudaReader, kernel_serves
+from lightning_det.hashing.cuda import Carrier, CudaReader, kernel_serves
 from lightning_det.hashing.definition import combine, pack, unpack
 from lightning_det.hashing.host import HostReader, digest_on_host
 from lightning_det.hashing.layout import Layout, Likeness, readable_layout
@@ -46,45 +47,52 @@ class _Late(Protocol):
 
     def ready(self) -> bool: ...
 
-    def wait(self) -> list[int] | np.ndarray:
+    def wait(self) -> list[int] | bytes:
         """Return the digests. It is called only once."""
 
 
-_Part = list[int] | np.ndarray | _Late
-_ARRIVED = (list, np.ndarray)
+_Digests = list[int] | bytes | _Late
+_ARRIVED = (list, bytes)
+_IdleCarriers = defaultdict[int, list[Carrier]]  # by device
 
 
 class Pending:
     """Digests that may still be on their way from a GPU. It keeps no tensor alive."""
 
-    def __init__(self, parts: list[_Part], order: np.ndarray | None):
-        """``order`` gives the place of each value's digest among those of all the parts."""
-        self._parts = parts
-        self._order = order
+    __slots__ = ("_digests",)
+
+    def __init__(self, digests: _Digests) -> None:
+        self._digests = digests
 
     def ready(self) -> bool:
         """Return whether ``result`` would return at once. Never blocks."""
-        return all(isinstance(part, _ARRIVED) or part.ready() for part in self._parts)
+        return isinstance(self._digests, _ARRIVED) or self._digests.ready()
 
     def packed(self) -> bytes:
         """Return one little-endian word for each submitted value, waiting if need be."""
-        packed = b""
-        for number, part in enumerate(self._parts):
-            if not isinstance(part, _ARRIVED):
-                part = self._parts[number] = part.wait()
-            packed += pack(part) if isinstance(part, list) else part.tobytes()
-        return packed if self._order is None else np.frombuffer(packed, np.uint64)[self._order].tobytes()
+        if not isinstance(self._digests, _ARRIVED):
+            self._digests = self._digests.wait()
+        return pack(self._digests) if isinstance(self._digests, list) else self._digests
 
     def result(self) -> list[int]:
         """Return one digest for each submitted value, waiting if need be."""
         return unpack(self.packed())
 
 
+class _Plan(Protocol):
+    """How to read lists of one length, whose values are alike in all but their contents and addresses."""
+
+    def read(self, values: Sequence[Any]) -> _Digests | None:
+        """Return None for values that need another plan."""
+
+
 class Hasher:
     """Hashes lists of tensors. Keep one for each list that recurs: it reruns its plan for as long as that holds."""
 
     def __init__(self) -> None:
-        self._plan = _Plan([])
+        self._plan: _Plan = _Others([])
+        self._length = 0
+        self._idle: _IdleCarriers = defaultdict(list)
 
     def __reduce__(self) -> tuple[type["Hasher"], tuple[()]]:
         # A plan holds addresses, which mean nothing to another process.
@@ -96,42 +104,57 @@ class Hasher:
         CPU tensors are hashed at once, and CUDA tensors by kernels queued on their device's current stream.
         """
         for _ in range(_MOST_PLANS):
-            if pending := self._plan.run(values):
-                return pending
-            self._plan = _Plan(values)
+            if len(values) == self._length and (digests := self._plan.read(values)) is not None:
+                return Pending(digests)
+            self._plan = _plan_for(values, self._idle)
+            self._length = len(values)
         raise RuntimeError("Another thread keeps changing tensors that are being fingerprinted.")
 
 
-class _Plan:
+def _plan_for(values: Sequence[Any], idle: _IdleCarriers) -> _Plan:
     """Divides a list into the tensors that are read in place on each device, and the others."""
+    layouts: list[Any] = list(map(readable_layout, values))
+    places = list(map(_place_of, values, layouts))
+    distinct = list(dict.fromkeys(places))
+    shares: list[tuple[list[bool], _Plan]] = []
+    for place in distinct:
+        mask = [other == place for other in places]
+        members = list(compress(values, mask))
+        plan = _Others(members) if place is None else _InPlace(members, list(compress(layouts, mask)), place, idle)
+        shares.append((mask, plan))
+    if len(shares) == 1:
+        return shares[0][1]
+    slots_in_order_of_shares = np.argsort(list(map(distinct.index, places)), kind="stable")
+    return _Divided(shares, np.argsort(slots_in_order_of_shares))
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        layouts: list[Any] = list(map(readable_layout, values))
-        places = list(map(_place_of, values, layouts))
-        distinct = list(dict.fromkeys(places))
-        self._length = len(values)
-        self._shares: list[tuple[list[bool] | None, _InPlace | _Others]] = []
-        for place in distinct:
-            mask = [other == place for other in places]
-            members = list(compress(values, mask))
-            share = _Others(members) if place is None else _InPlace(members, list(compress(layouts, mask)), place)
-            self._shares.append((mask if len(distinct) > 1 else None, share))
-        self._order = None
-        if len(distinct) > 1:
-            slots_in_order_of_shares = np.argsort(list(map(distinct.index, places)), kind="stable")
-            self._order = np.argsort(slots_in_order_of_shares)
 
-    def run(self, values: Sequence[Any]) -> Pending | None:
-        """Return None if the values differ from the planned ones in more than their contents and addresses."""
-        if len(values) != self._length:
-            return None
+class _Divided(NamedTuple):
+    """Values in several places. A share is a mask that picks the values of one place, and their plan."""
+
+    shares: list[tuple[list[bool], _Plan]]
+    # The position of each value's digest among those of all the shares.
+    order: np.ndarray
+
+    def read(self, values: Sequence[Any]) -> _Digests | None:
         parts = []
-        for mask, share in self._shares:
-            part = share.read(list(compress(values, mask)) if mask else values)
-            if part is None:
+        for mask, plan in self.shares:
+            digests = plan.read(list(compress(values, mask)))
+            if digests is None:
                 return None
-            parts.append(part)
-        return Pending(parts, self._order)
+            parts.append(Pending(digests))
+        return _Merged(parts, self.order)
+
+
+class _Merged(NamedTuple):
+    parts: list[Pending]
+    order: np.ndarray
+
+    def ready(self) -> bool:
+        return all(map(Pending.ready, self.parts))
+
+    def wait(self) -> bytes:
+        packed = b"".join(map(Pending.packed, self.parts))
+        return np.frombuffer(packed, np.uint64)[self.order].tobytes()
 
 
 def _place_of(value: Any, layout: Layout | None) -> int | None:
@@ -144,15 +167,15 @@ def _place_of(value: Any, layout: Layout | None) -> int | None:
 class _InPlace:
     """Ordinary tensors on one device. It holds their layouts and addresses, never the tensors."""
 
-    def __init__(self, tensors: Sequence[Tensor], layouts: list[Layout], device: int) -> None:
+    def __init__(self, tensors: Sequence[Tensor], layouts: list[Layout], device: int, idle: _IdleCarriers) -> None:
         self._likeness = Likeness(tensors)
         self._layouts = layouts
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._reader = (
-            HostReader(self._layouts) if device == _HOST else CudaReader(device, self._layouts, self._addresses)
+            HostReader(layouts) if device == _HOST else CudaReader(device, layouts, self._addresses, idle[device])
         )
 
-    def read(self, tensors: Sequence[Any]) -> _Part | None:
+    def read(self, tensors: Sequence[Any]) -> _Digests | None:
         if not self._likeness.holds_for(tensors):
             return None
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -174,9 +197,9 @@ class _Others:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._types = list(map(type, values))
-        self._hasher_of_pieces = None if set(self._types) == {int} else Hasher()
+        self._hasher_of_pieces = None if set(self._types) <= {int} else Hasher()
 
-    def read(self, values: Sequence[Any]) -> _Part | None:
+    def read(self, values: Sequence[Any]) -> _Digests | None:
         if list(map(type, values)) != self._types:
             return None
         if not self._hasher_of_pieces:

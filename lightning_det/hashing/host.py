@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_det.hashing.definition import digest_bytes
+from lightning_det.hashing.definition import digest_bytes, pack
 from lightning_det.hashing.layout import Layout, readable_layout
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,13 +39,13 @@ class HostReader:
         self._addresses: list[int] | None = None
         self._memory: list[memoryview] = []
 
-    def read(self, addresses: list[int]) -> list[int]:
+    def read(self, addresses: list[int]) -> list[int] | bytes:
         if addresses is not self._addresses:
             self._memory = [memoryview(buffer) for buffer in map(_AT_ADDRESS, self._buffer_types, addresses)]
             self._addresses = addresses
         memory = self._memory
         if self._are_counts and b"".join(memory) == memory[0].tobytes() * len(memory):
-            return [digest_bytes(self._headers[0], memory[0])] * len(memory)
+            return pack([digest_bytes(self._headers[0], memory[0])]) * len(memory)
         return list(map(digest_bytes, self._headers, memory))
 
 

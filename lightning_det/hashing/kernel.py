@@ -7,7 +7,8 @@ An XXH3 block is 16 stripes of 8 words. Neighbouring words feed each other's acc
 # Triton reads annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment, misc"
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import triton
 import triton.language as tl
@@ -44,11 +45,11 @@ _XXH_PRIME_MX1 = tl.constexpr(0x165667919E3779F9)
 _VECTOR_UNROLL = 4
 
 
-def run_kernel(device: int, words: Tensor, launches: list[table.Launch]) -> None:
-    """Queue the kernels that write the digests into the table's mailbox. The device must be the current one."""
-    for unit, divisions, chunks, tensors, first_row in launches:
-        unroll = _VECTOR_UNROLL if unit == table.VECTOR_BYTES else 1
-        _variant(device, unit, divisions)(chunks, (words,), first_row, tensors, unit, divisions, unroll)
+def prepare(device: int, words: Tensor, launch: table.Launch) -> Callable[[], None]:
+    """Return a function that queues the kernel, which writes into the table's mailboxes. The device must be current."""
+    unit, divisions, chunks, tensors, first_row = launch
+    unroll = _VECTOR_UNROLL if unit == table.VECTOR_BYTES else 1
+    return partial(_variant(device, unit, divisions), chunks, (words,), first_row, tensors, unit, divisions, unroll)
 
 
 @cache
@@ -119,6 +120,8 @@ def _xxh3(words, row, address, start, size, UNIT: tl.constexpr, DIVISIONS: tl.co
     # The last block is not scrambled, and its last stripe has a key of its own.
     even_key, odd_key = _load_pairs(words + tl.where(stripes == 15, _LAST_STRIPE_KEY_AT, stripes) + lanes[None, :])
     even_words, odd_words = _load_block(row, address, start, last, size, UNIT, DIVISIONS)
+    if UNIT == _VECTOR_BYTES:
+        even_words, odd_words = _with_last_bytes(even_words, odd_words, address + start + last, size - last)
     even_sum, odd_sum = _accumulate(even_words, odd_words, even_key, odd_key)
 
     even_merge, odd_merge = _load_pairs(words + _MERGE_KEY_AT + lanes)
@@ -162,6 +165,20 @@ def _load_block(row, address, start, offset, size, UNIT: tl.constexpr, DIVISIONS
         even = _gather_words(row, address, start, pairs, size, UNIT, DIVISIONS)
         odd = _gather_words(row, address, start, pairs + 8, size, UNIT, DIVISIONS)
     return even, odd
+
+
+@triton.jit
+def _with_last_bytes(even, odd, block, size):
+    """Add the bytes that fill no whole vector, so that a scalar or a bias needs no launch of its own."""
+    whole = size // _VECTOR_BYTES
+    rest = size % _VECTOR_BYTES
+    places = tl.arange(0, 8)
+    pointers = block.to(tl.pointer_type(tl.uint8)) + whole * _VECTOR_BYTES + places
+    shifts = (8 * places).to(tl.uint64)
+    even_word = tl.sum(tl.load(pointers, mask=places < rest, other=0).to(tl.uint64) << shifts)
+    odd_word = tl.sum(tl.load(pointers + 8, mask=places + 8 < rest, other=0).to(tl.uint64) << shifts)
+    is_last = 4 * tl.arange(0, 16)[:, None] + tl.arange(0, 4)[None, :] == whole
+    return tl.where(is_last, even_word, even), tl.where(is_last, odd_word, odd)
 
 
 @triton.jit

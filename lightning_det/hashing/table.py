@@ -17,7 +17,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from lightning_det.hashing.definition import CHUNK_BYTES, MASK
 from lightning_det.hashing.layout import Layout
@@ -66,8 +65,9 @@ class Launch(NamedTuple):
 
 class Table(NamedTuple):
     tensors: int
-    words: torch.Tensor
+    words: np.ndarray
     launches: list[Launch]
+    uploads_addresses: bool
 
 
 def build_table(layouts: Sequence[Layout], addresses: Sequence[int]) -> Table:
@@ -85,15 +85,17 @@ def build_table(layouts: Sequence[Layout], addresses: Sequence[int]) -> Table:
             words += (chunks, mailbox, layout.nbytes, layout.header, 0, 0, *addressing)
             chunks += -(-layout.nbytes // CHUNK_BYTES)
         launches.append(Launch(unit, divisions, chunks, len(group), first_row))
-    words[UPLOADS_ADDRESSES_AT] = sum(launch.chunks for launch in launches) > _MOST_CHUNKS_WITHOUT_UPLOAD
-    return Table(len(layouts), torch.from_numpy(np.array(words, dtype=np.uint64)), launches)
+    uploads_addresses = sum(launch.chunks for launch in launches) > _MOST_CHUNKS_WITHOUT_UPLOAD
+    words[UPLOADS_ADDRESSES_AT] = uploads_addresses
+    return Table(len(layouts), np.array(words, dtype=np.uint64), launches, uploads_addresses)
 
 
 @functools.lru_cache(maxsize=4096)
 def _addressing(run: int, steps: tuple[tuple[int, int], ...], misalignment: int) -> tuple[int, int, tuple[int, ...]]:
     """Return the bytes to load at a time, the number of divisions that locate a load, and the end of the row."""
-    alignment = math.gcd(VECTOR_BYTES, misalignment, run, *(stride for _, stride in steps))
-    unit = VECTOR_BYTES if alignment == VECTOR_BYTES and not steps else min(alignment, 4)
+    if not (misalignment or steps):
+        return VECTOR_BYTES, 0, (VECTOR_BYTES,)
+    unit = math.gcd(4, misalignment, run, *(stride for _, stride in steps))
     dimensions = list(steps) if run == unit and steps else [(run // unit, unit), *steps]
     words = [dimensions[0][1]]
     for (count, stride), (_, outer_stride) in itertools.pairwise(dimensions):

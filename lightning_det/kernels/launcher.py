@@ -1,7 +1,8 @@
 """Launches of Triton kernels that cost the host little."""
 
+from collections.abc import Callable
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,17 @@ _REMEMBERED_CALLS = 1024
 PINNED = {"enable_fp_fusion": True}
 
 Tensors = tuple[Tensor | None, ...]
+
+
+class _Version(NamedTuple):
+    """A kernel that is compiled and loaded on one device."""
+
+    run: Callable[..., None]
+    device: int
+    # What `run` takes between the stream and the kernel's own arguments.
+    head: tuple[Any, ...]
+    # Triton's own object, which owns the loaded code.
+    compiled: Any
 
 
 class Launcher:
@@ -24,7 +36,7 @@ class Launcher:
         self._kernel = kernel
         self._options = PINNED | options
         self._specialized = [not parameter.do_not_specialize for parameter in kernel.params]
-        self._versions: dict[tuple[object, ...], Any] = {}
+        self._versions: dict[tuple[object, ...], _Version] = {}
 
     def __call__(self, programs: int, warps: int, tensors: Tensors, others: tuple[float, ...]) -> None:
         device = torch._C._cuda_getDevice()
@@ -35,11 +47,12 @@ class Launcher:
         numbers = tuple(compress(others, self._specialized[len(tensors) :])) if max(others) < 1 << 31 else others
         call = (device, warps, numbers, *dtypes, *[address and address % 16 for address in addresses])
         if (version := self._versions.get(call)) is not None:
-            _run(version, programs, device, *addresses, *others)
+            version.run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *version.head, *addresses, *others)
             return
         if len(self._versions) >= _REMEMBERED_CALLS:
             self._versions.clear()
-        self._versions[call] = self._kernel[(programs,)](*tensors, *others, num_warps=warps, **self._options)
+        compiled = self._kernel[(programs,)](*tensors, *others, num_warps=warps, **self._options)
+        self._versions[call] = _version_of(compiled)
 
 
 class PreparedLaunch:
@@ -51,17 +64,18 @@ class PreparedLaunch:
     def __init__(self, kernel: Any, **options: object) -> None:
         self._kernel = kernel
         self._options = PINNED | options
-        self._version: Any = None
+        self._version: _Version | None = None
 
     def __call__(self, programs: int, tensors: Tensors, *others: Any) -> None:
         if self._version is None:
-            self._version = self._kernel[(programs,)](*tensors, *others, **self._options)
+            self._version = _version_of(self._kernel[(programs,)](*tensors, *others, **self._options))
             return
+        run, device, head, _ = self._version
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        _run(self._version, programs, torch._C._cuda_getDevice(), *addresses, *others)
+        run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *head, *addresses, *others)
 
 
-def _run(version: Any, programs: int, device: int, *arguments: Any) -> None:
-    """As ``torch.compile`` does it: without the hooks of Triton's profiler."""
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    version.run(programs, 1, 1, stream, version.function, version.packed_metadata, None, None, None, *arguments)
+def _version_of(compiled: Any) -> _Version:
+    """As ``torch.compile`` launches: without the hooks of Triton's profiler."""
+    head = compiled.function, compiled.packed_metadata, None, None, None
+    return _Version(compiled.run, torch._C._cuda_getDevice(), head, compiled)

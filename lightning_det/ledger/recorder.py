@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ class Sample:
     """Digests by kind, which may still be on their way from the device."""
 
     def __init__(self) -> None:
-        self.kinds: set[str] = set()
         self.uncompared: Uncompared = frozenset()
+        # For each submission: its names by kind, and its digests.
         self._names: list[dict[str, tuple[str, ...]]] = []
         self._pending: list[Pending] = []
 
@@ -38,12 +39,13 @@ class Sample:
         if names:
             self._pending.append(hasher.submit(values))
             self._names.append(names)
-            self.kinds.update(names)
+
+    def has(self, kind: str) -> bool:
+        return kind in chain.from_iterable(self._names)
 
     def extend(self, other: "Sample") -> None:
         self._pending += other._pending
         self._names += other._names
-        self.kinds |= other.kinds
 
     def ready(self) -> bool:
         return all(map(Pending.ready, reversed(self._pending)))  # the latest is the likeliest to be missing
@@ -83,7 +85,7 @@ class Recorder:
         tensors: Tensors,
         rng_digests: Callable[[], Named],
         tracked: Callable[[], dict[str, Any]],
-        caches: Callable[[], Iterable[str]],
+        caches: Callable[[Named], Iterable[str]],
         ignored: Ignored,
         warn: Callable[[str], None],
     ) -> None:
@@ -146,7 +148,7 @@ class Recorder:
             self._take(self._step, UNSAVED, (tuple(digests), list(digests.values())))
 
     def has_taken(self, kind: str) -> bool:
-        return kind in self._step.kinds
+        return self._step.has(kind)
 
     def end_step(self) -> Sample:
         self._take_state(self._step)
@@ -155,11 +157,12 @@ class Recorder:
     def _take_state(self, sample: Sample, *, whole: bool = False) -> None:
         """Submits all tensors at once, since each submission costs several calls into the GPU's driver."""
         state = self._tensors.state()
+        buffers = state["buffer"]
         if self._ignored.paths and not whole:
-            state["buffer"] = self._ignored.removed_from("buffer", state["buffer"])
+            state["buffer"] = self._ignored.removed_from("buffer", buffers)
         sample.take(self._hashers["state"], state)
         if state["buffer"][0] and not whole:
-            sample.uncompared |= {("buffer", name) for name in self._caches()}
+            sample.uncompared |= {("buffer", name) for name in self._caches(buffers)}
         for path, value in self._tracked().items():
             found = leaves(value, "")
             self._take(sample, "tracked", ((path,) * (len(found.values) + 1), [found.structure, *found.values]), path)

@@ -46,7 +46,8 @@ class _AcceleratorRng:
 def global_rngs(device: torch.device) -> Rngs:
     """The generators that code on this rank uses when it names none."""
     if device.type == "cuda":
-        torch.cuda.init()
+        if not torch.cuda.default_generators:
+            torch.cuda.init()
         return {**HOST_RNGS, **STAND_INS, "cuda": torch.cuda.default_generators[device.index or 0]}
     if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state"):
         return {**HOST_RNGS, **STAND_INS, device.type: _AcceleratorRng(device)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_det.ledger.recorder import Sample
-from lightning_det.ledger.tensors import State, Tensors, parameters_of
+from lightning_det.ledger.tensors import Named, State, Tensors, parameters_of
 from lightning_det.objects.in_place import is_dense
 from lightning_det.state.aliases import shared_buffers
 from lightning_det.state.gradients import local
@@ -25,30 +25,35 @@ class ExtraTensors:
         self._at_start = Sample()
         self._shared_at_start: list[list[str]] = []
         self._shapes: dict[str, Any] = {}
+        self._buffer_names: tuple[str, ...] = ()
+        self._non_persistent_positions: list[int] = []
         self._caches: set[str] = set()
         self._restored: set[tuple[str, str]] = set()
 
     def take_baseline(self, state: Sample) -> None:
         self._at_start = state
         self._shared_at_start = shared_buffers(self._tensors)
-        self._shapes = self._non_persistent_shapes()
+        self._shapes = self._non_persistent_shapes(self._tensors.buffers())
 
-    def _non_persistent_shapes(self) -> dict[str, Any]:
-        return {
-            prefix + name: buffer.shape
-            for prefix, module in self._tensors.modules().items()
-            if module._non_persistent_buffers_set
-            for name in module._non_persistent_buffers_set
-            if (buffer := module._buffers.get(name)) is not None
-        }
+    def _non_persistent_names(self) -> list[str]:
+        modules = self._tensors.modules().items()
+        return [prefix + name for prefix, module in modules for name in sorted(module._non_persistent_buffers_set)]
 
-    def caches(self) -> set[str]:
+    def _non_persistent_shapes(self, buffers: Named) -> dict[str, Any]:
+        names, values = buffers
+        if names is not self._buffer_names:  # they are named anew only when one is added or replaced
+            self._buffer_names = names
+            non_persistent = set(self._non_persistent_names())
+            self._non_persistent_positions = [number for number, name in enumerate(names) if name in non_persistent]
+        return {names[number]: values[number].shape for number in self._non_persistent_positions}
+
+    def caches(self, buffers: Named) -> set[str]:
         """The non-persistent buffers that have changed their size. Like a rotary table, they follow the inputs."""
-        self._find_caches()
+        self._find_caches(buffers)
         return self._caches
 
-    def _find_caches(self) -> None:
-        self._caches |= {name for name, _ in self._non_persistent_shapes().items() - self._shapes.items()}
+    def _find_caches(self, buffers: Named) -> None:
+        self._caches |= {name for name, _ in self._non_persistent_shapes(buffers).items() - self._shapes.items()}
 
     def _parted(self) -> list[tuple[str, str]]:
         """Buffers that were built as one tensor and no longer are. Loading gives them all the last one's values."""
@@ -63,11 +68,7 @@ class ExtraTensors:
         """A non-persistent buffer that training has not changed is left out, so that a new job's own value wins."""
         now = by_place(digests)
         at_start = by_place(self._at_start.digests())
-        non_persistent = [
-            ("buffer", prefix + name)
-            for prefix, module in self._tensors.modules().items()
-            for name in sorted(module._non_persistent_buffers_set)
-        ]
+        non_persistent = [("buffer", name) for name in self._non_persistent_names()]
         unchanged = {place for place in non_persistent if now.get(place) == at_start.get(place)} - self._restored
         return [place for place in (*non_persistent, *ranks_own) if place not in unchanged] + self._parted()
 
@@ -107,7 +108,7 @@ class ExtraTensors:
                     modules[prefix]._non_persistent_buffers_set.add(attribute)
                 modules[prefix]._buffers[attribute] = value.to(device if target is None else target.device, copy=True)
         self._restored.update(saved)
-        self._find_caches()
+        self._find_caches(self._tensors.buffers())
 
 
 def undo_optimizer_casts(optimizers: list[Any], stored: list[dict[str, Any]]) -> None:

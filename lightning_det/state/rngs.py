@@ -120,7 +120,7 @@ class ModelRngs:
     def renew_rnn_dropout(self) -> None:
         """cuDNN keeps an RNN's dropout state out of reach, but derives it anew once the CUDA generator is set."""
         if (rng := self._cuda_rng) is not None:
-            rng.set_state(rng.get_state())
+            rng.set_offset(rng.get_offset())
 
     def split_by_rank(self, data_rank: int, shared_with_data: list[Any]) -> None:
         """Generators that shape the data stay alike, since the ranks slice one order."""

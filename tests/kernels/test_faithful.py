@@ -119,7 +119,7 @@ def fits_any_card(monkeypatch):
     launch = Launcher.__call__
     monkeypatch.setattr(Launcher, "__call__", lambda self, *args: launchers.add(self) or launch(self, *args))
     yield
-    needs = [version.metadata.shared for launcher in launchers for version in launcher._versions.values()]
+    needs = [version.compiled.metadata.shared for launcher in launchers for version in launcher._versions.values()]
     assert max(needs, default=0) <= SHARED_MEMORY_OF_ANY_CARD
 
 

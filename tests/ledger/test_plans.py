@@ -27,7 +27,7 @@ class Training:
 
     def recorder(self):
         tensors = Tensors(self.model, lambda: self.optimizers)
-        return Recorder(tensors, lambda: ((), []), dict, tuple, Ignored(()), print)
+        return Recorder(tensors, lambda: ((), []), dict, lambda buffers: (), Ignored(()), print)
 
     def step(self, recorder):
         recorder.begin_step()
