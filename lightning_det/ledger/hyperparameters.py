@@ -59,9 +59,10 @@ def _hyperparameters(groups_by_optimizer: Groups) -> Named:
     for number, groups in enumerate(groups_by_optimizer):
         for key in sorted(set(chain.from_iterable(groups)).difference(_ELSEWHERE), key=str):
             name = f"optimizers[{number}].{key}"
-            tensors = list[torch.Tensor]()
-            found[name] = digest_text(ascii(_plain([group.get(key) for group in groups], tensors)))
-            found |= {f"{name}[{place}]": tensor for place, tensor in enumerate(tensors)}
+            tensors: list[torch.Tensor] = []
+            found[name] = digest_text(ascii([_plain(group.get(key), tensors) for group in groups]))
+            for place, tensor in enumerate(tensors):
+                found[f"{name}[{place}]"] = tensor
     return tuple(found), list(found.values())
 
 

@@ -61,6 +61,36 @@ def test_launches_do_not_grow_with_the_tensors():
     assert 0 < device_operations(model_state(50)) == device_operations(model_state(1)) <= 5
 
 
+def test_aligned_tensors_of_any_size_share_one_launch():
+    tensors = [random_bytes(size, "cuda") for size in (*range(1, 34), 1023, 1025, 65_535, 65_541)]
+    hasher = Hasher()
+    assert hasher.submit(tensors).result() == [by_definition(tensor.cpu()) for tensor in tensors]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        hasher.submit(tensors).result()
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == 1
+
+
+def test_the_bytes_after_a_tensor_do_not_count():
+    data = random_bytes(32, "cuda")
+    before = fingerprint(data[:21])
+    data[21:] ^= 255
+    assert fingerprint(data[:21]) == before
+    data[20] ^= 1
+    assert fingerprint(data[:21]) != before
+
+
+def test_batches_of_changing_shapes_take_no_new_pinned_memory():
+    batches = [[torch.randn(3, length, device="cuda") for _ in range(count)] for count, length in [(4, 9), (2, 7)] * 3]
+    hasher = Hasher()
+    hasher.submit(batches[0]).result()
+    allocations = torch.cuda.host_memory_stats()["active_requests.allocated"]
+    digests = [hasher.submit(batch).result() for batch in batches]
+    assert torch.cuda.host_memory_stats()["active_requests.allocated"] == allocations
+    longer = [*batches[0], *batches[1]]
+    assert hasher.submit(longer).result() == digests[0] + digests[1]
+    assert digests == [[by_definition(tensor.cpu()) for tensor in batch] for batch in batches]
+
+
 def test_nothing_is_copied():
     tensors = model_state(20)
     torch.cuda.reset_peak_memory_stats()
