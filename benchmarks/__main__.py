@@ -9,6 +9,7 @@ import torch
 from benchmarks import (
     fingerprint,
     gpu_time,
+    host_time,
     kernels,
     large_data,
     long_runs,
@@ -41,7 +42,8 @@ ON_CPU = {
 ON_GPU = {
     "gpu-steps": zoo_steps.measure,
     "gpu-control": zoo_steps.control,
-    "gpu-host-time": steps.host_time,
+    "gpu-host-time": host_time.measure,
+    "gpu-host-profile": host_time.profile,
     "gpu-compiled": steps.compiled,
     "gpu-ranks": shared_card.measure,
     "gpu-overlap": summation.overlap_on_nccl,

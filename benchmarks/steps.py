@@ -1,15 +1,13 @@
 """A training step inside a real Trainer, with every step fingerprinted."""
 
-import statistics
 from functools import partial
-from operator import sub
 from typing import Any
 
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from benchmarks import models, zoo
 from benchmarks.fitting import ON_GPU, STOCK, repeating, seconds_a_step
-from benchmarks.timing import OURS, Timing, judged, report, take_turns
+from benchmarks.timing import OURS, Timing, report, take_turns
 
 # How each is built, the steps of a turn, and its target.
 COMPILED_JOBS = {"ResNet-50": (partial(zoo.build, "ResNet-50"), 20, 1.05), "GPT-2 small": (models.gpt2, 8, 1.10)}
@@ -28,17 +26,6 @@ def on_cpu() -> None:
     for title, collate in collates.items():
         loader = DataLoader(tensors, len(rows), shuffle=True, collate_fn=collate)
         report(f"One-layer step on {title}", _compare([STOCK, OURS], 31, model, loader, 200), 1.4)
-
-
-def host_time() -> None:
-    """The GPU has next to nothing to do in these steps, so all that the package adds is the host's time."""
-    for tensors, steps, most_ms in [(100, 32, 0.4), (1000, 8, 1.0)]:
-        # A weight and a bias, each with a gradient, two moments and a count of steps.
-        model, (rows,) = models.many_layers(tensors // 10)
-        timings = _compare([STOCK, OURS], 21, model, repeating(rows.cuda()), steps, accelerator="cuda")
-        report(f"Step with {tensors} tensors to fingerprint", timings)
-        added_ms = 1e3 * statistics.median(map(sub, timings[OURS].rounds, timings[STOCK].rounds))
-        print(f"  The callback adds {added_ms:.3f} ms, {judged(added_ms, most_ms)}")
 
 
 def compiled_job(title: str) -> models.Job:
