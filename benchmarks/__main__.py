@@ -1,7 +1,6 @@
 """Measures the package against its yardsticks. Those that need a GPU are skipped without one."""
 
 import argparse
-import os
 from functools import partial
 
 import torch
@@ -62,8 +61,6 @@ def main() -> None:
     chosen = parser.parse_args().names or list(known)
     if unknown := [name for name in chosen if name not in known]:
         parser.error(f"there is no benchmark {unknown[0]}. Choose from {', '.join(known)}.")
-    # cuBLAS reads this once, so all contenders share it.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     quieten()
     torch.manual_seed(0)
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None

@@ -54,6 +54,7 @@ CALLS = {
     "DETR's decoder": Call(8, 8, 100, 32, "padded", 0.1, keys=1000),
     "Whisper's encoder": Call(16, 6, 1500, 64),
     "Whisper's decoder": Call(16, 6, 100, 64, keys=1500),
+    "Perceiver's cross-attention": Call(32, 1, 512, 256, "padded", 0.1, keys=2048),
     "Stable Diffusion": Call(4, 8, 4096, 40),
     "Stable Diffusion, text": Call(4, 8, 4096, 40, keys=77),
     "Stable Diffusion, deep": Call(16, 8, 256, 160),

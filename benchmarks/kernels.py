@@ -35,6 +35,7 @@ TARGETS = {
     "segmentation step, 3 layers": 1.15,
     "scatter_add_, 10k x 64 into 1k": 3,
     "scatter_add_, 7k x 300 into 3.3k": 3,
+    "scatter_add_, 20k x 128 into 4k": 3,
     "scatter_add_, 100k x 64 into 10k": 3,
     "ctc_loss": 2,
     "deform_conv2d": 2,
@@ -56,6 +57,8 @@ def scatter() -> Iterator[tuple[str, Workload]]:
         ("10k x 64 into 1k", indices(1000, 10_000), 1000, 64),
         ("10k x 64 into 1k, Zipf indices", skewed(1000, 10_000), 1000, 64),
         ("7k x 300 into 3.3k", indices(3300, 7000), 3300, 300),
+        ("20k x 128 into 4k", indices(4000, 20_000), 4000, 128),
+        ("20k x 128 into 4k, Zipf indices", skewed(4000, 20_000), 4000, 128),
         ("100k x 64 into 10k", indices(10_000, 100_000), 10_000, 64),
         ("100k x 64 into 10k, Zipf indices", skewed(10_000, 100_000), 10_000, 64),
     ]:

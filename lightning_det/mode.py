@@ -1,11 +1,15 @@
-"""The environment variables, torch flags and kernels that make PyTorch repeat itself."""
+"""The environment variables, torch flags and kernels that make PyTorch repeat itself.
+
+`CUBLAS_WORKSPACE_CONFIG` is not among them. PyTorch gives each stream a workspace of its own, so cuBLAS repeats without
+it. And torch 2.11 parses it in every matrix product, which takes the host several times as long as the launch.
+"""
 
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -14,17 +18,10 @@ import torch.utils.deterministic
 from lightning_det.kernels import Switches, explain_refusal
 from lightning_det.torch_internals.dynamic_shapes import dynamic_shapes
 
-CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 FUSION = "HOROVOD_FUSION_THRESHOLD"
 # FlashAttention in transformers reads this variable, and not PyTorch's flag.
 FLASH_ATTENTION = "FLASH_ATTENTION_DETERMINISTIC"
-REPEATABLE_WORKSPACES = (":4096:8", ":16:8")
 _VECTOR_FUNCTIONS = "acos asin atan cos erf erfc erfinv exp log log10 log2 sin sqrt tan tanh trunc"
-
-
-def _chosen_workspace() -> str:
-    workspace = os.environ.get(CUBLAS, "")
-    return workspace if workspace in REPEATABLE_WORKSPACES else REPEATABLE_WORKSPACES[0]
 
 
 @dataclass(frozen=True)
@@ -33,12 +30,9 @@ class Mode:
     fill_uninitialized_memory: bool = False
     kernels: bool = True
     portable_dropout: bool = False
-    # The cuBLAS workspace is chosen once, because Trainer(deterministic=True) overwrites the user's value later.
-    workspace: str = field(default_factory=_chosen_workspace)
 
     def apply(self) -> None:
         _warn_if_too_late()
-        os.environ[CUBLAS] = self.workspace
         os.environ[FUSION] = "0"
         os.environ[FLASH_ATTENTION] = "1"
         _Flags(True, self.warn_only, self.fill_uninitialized_memory, True, False).write()
@@ -109,12 +103,6 @@ def horovod_is_running() -> bool:
 
 
 def _warn_if_too_late() -> None:
-    if torch.cuda.is_initialized() and os.environ.get(CUBLAS) not in REPEATABLE_WORKSPACES:
-        warnings.warn(
-            f"lightning_det: CUDA was already in use, so setting {CUBLAS} now may come too late for cuBLAS. "
-            f"Apply the deterministic set-up before the first CUDA call, or export {CUBLAS}=:4096:8.",
-            stacklevel=4,
-        )
     if horovod_is_running() and os.environ.get(FUSION) != "0":
         warnings.warn(
             f"lightning_det: hvd.init() has already read {FUSION}, so setting it now comes too late. "
@@ -135,7 +123,7 @@ def deterministic_mode(
     flags = _Flags.read()
     switches = Switches.read()
     shapes_were_on = dynamic_shapes.is_on
-    variables = {name: os.environ.get(name) for name in (CUBLAS, FUSION, FLASH_ATTENTION)}
+    variables = {name: os.environ.get(name) for name in (FUSION, FLASH_ATTENTION)}
     try:
         Mode(warn_only, fill_uninitialized_memory, kernels, portable_dropout).apply()
         yield

@@ -35,8 +35,6 @@ def nothing_leaks():
     with deterministic_mode():
         torch.use_deterministic_algorithms(False)
         torch.backends.cudnn.deterministic = False
-        if not torch.cuda.is_available():
-            os.environ.pop("CUBLAS_WORKSPACE_CONFIG")
         os.environ.pop("HOROVOD_FUSION_THRESHOLD")
         yield
     os.environ.clear()

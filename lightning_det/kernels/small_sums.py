@@ -20,6 +20,8 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.in
 BLOCK = 2048
 _MOST_TERMS = 1 << 14
 _MOST_READS = 1 << 24
+# A longer index is still shared among enough programs if the rows are many, as with a batch of small graphs.
+_TERMS_A_ROW = 16
 _MOST_COLUMNS = 128
 _VECTOR = 4
 # A card runs about this many programs at once.
@@ -95,7 +97,8 @@ def _tiling(outer: int, rows: int, inner: int, terms: int, divisor: int) -> Tili
     row_programs = _power_of_two(math.ceil(rows / own_rows))
     columns = min(_power_of_two(inner), _MOST_COLUMNS)
     column_tiles = math.ceil(inner / columns)
-    if terms > _MOST_TERMS or outer * row_programs * column_tiles * max(terms, BLOCK) > _MOST_READS:
+    reads = outer * row_programs * column_tiles * max(terms, BLOCK)
+    if terms > max(_MOST_TERMS, _TERMS_A_ROW * rows) or reads > _MOST_READS:
         return None
     column_programs = min(math.ceil(_PROGRAMS_THAT_FILL / (outer * row_programs)), column_tiles)
     return Tiling(own_rows, columns, row_programs, column_programs, 1 if divisor % _VECTOR else _VECTOR)

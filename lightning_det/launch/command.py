@@ -12,8 +12,8 @@ from lightning_det.ledger.text import plain
 
 # Python imports the `sitecustomize` in this folder as it starts.
 _SITE = Path(__file__).with_name("site")
-# A script may order its data by a set, or use CUDA, before it builds its Trainer.
-_DEFAULTS = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+# A script may order its data by a set before it builds its Trainer.
+_DEFAULTS = {"PYTHONHASHSEED": "0"}
 
 
 def run(folder: str, every: str | None, command: list[str]) -> int:

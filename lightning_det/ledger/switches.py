@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.backends.opt_einsum
 
-from lightning_det.mode import CUBLAS, FLASH_ATTENTION
+from lightning_det.mode import FLASH_ATTENTION
 
 # Paths below `torch.backends`. The CPU's switches matter on any device, since the data is prepared on the CPU.
 _OF_CPU = (
@@ -47,7 +47,7 @@ _VARIABLES_OF_CPU = (
     "DNNL_DEFAULT_FPMATH_MODE",
 )
 _VARIABLES_OF_CUDA = (
-    CUBLAS,
+    "CUBLAS_WORKSPACE_CONFIG",
     FLASH_ATTENTION,
     "CUBLASLT_WORKSPACE_SIZE",
     "DISABLE_ADDMM_CUDA_LT",

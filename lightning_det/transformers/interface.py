@@ -14,7 +14,7 @@ from lightning_det.core.observer import HookObserver
 from lightning_det.core.options import Options, Policy, Requirement
 from lightning_det.ledger.report import Report
 from lightning_det.ledger.store import PRIVATE_FOLDER
-from lightning_det.mode import CUBLAS, Mode, refuse_xla
+from lightning_det.mode import Mode, refuse_xla
 from lightning_det.objects.owners import is_from
 from lightning_det.objects.shadowing import overriding
 from lightning_det.transformers.autoresume import Autoresume
@@ -99,9 +99,7 @@ class Attached:
 
     def _apply_mode(self) -> None:
         options = self.options
-        mode = Mode(options.warn_only, options.fill_uninitialized_memory, options.kernels, options.portable_dropout)
-        os.environ[CUBLAS] = mode.workspace  # the Trainer has moved the model to its GPU, which is not yet too late
-        mode.apply()
+        Mode(options.warn_only, options.fill_uninitialized_memory, options.kernels, options.portable_dropout).apply()
 
     def train(self, stock: Any, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Takes the place of the trainer's `train`, which is `stock`."""

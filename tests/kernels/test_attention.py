@@ -289,9 +289,15 @@ def kept_by_dropout(batch, heads, queries, keys, p):
         pytest.param({"mask": causal_and_padded}, torch.bfloat16, id="masked"),
         pytest.param({"mask": causal_and_padded, "width": 256}, torch.bfloat16, id="wide"),
         pytest.param({"mask": causal_and_padded}, torch.float32, id="float32"),
+        pytest.param({"mask": causal_and_padded, "width": 192}, torch.float32, id="wide in float32"),
+        pytest.param({"is_causal": True, "width": 256, "value_width": 96}, torch.float32, id="wide and causal"),
     ],
 )
-def test_dropout_uses_one_mask_in_both_passes(options, dtype, route):
+def test_dropout_uses_one_mask_in_both_passes(options, dtype, route, monkeypatch):
+    # A wide head in float32 is then cut along each axis.
+    monkeypatch.setattr("lightning_det.kernels.attention.unfused._QUERIES", 200)
+    monkeypatch.setattr("lightning_det.kernels.scratch.FLOOR", 1)
+
     def unfused(query, key, value, mask, is_causal=False, **_):
         mask = keep.new_ones(320, 320).tril(0 if is_causal else 320) if mask is None else mask
         return ((query @ key.mT / key.size(3) ** 0.5).where(mask, -torch.inf).softmax(3) * keep / 0.7) @ value
@@ -339,7 +345,6 @@ def test_other_calls_stay_with_pytorch():
         # Its deterministic kernels cost these little.
         assert OURS not in (node(call(), torch.float32), node(call(width=256)))
         assert node(call(300, width=128, heads=51), torch.float32) != OURS
-        assert node(call(300, width=256, dropout_p=0.1), torch.float32) != OURS
         # It has only its unfused kernel for these.
         assert node(call(300, key_heads=1), torch.float32) != OURS
         assert OURS not in (node(call(300, width=100, mask=padded)), node(call(300, width=512, key_heads=1)))

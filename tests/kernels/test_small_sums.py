@@ -13,6 +13,7 @@ CALLS = {
     "even": ((1000, 64), 0, 10_000, 1),
     "long rows": ((1000, 64), 0, 16_000, 8),
     "wide": ((3300, 300), 0, 7000, 3),
+    "a batch of graphs": ((4096, 4, 8), 0, 65_536, 4),
     "an odd width": ((3300, 301), 0, 7000, 1),
     "one row": ((1, 5), 0, 9000, 1),
     "a vector": ((15,), -1, 4097, 2),
@@ -96,9 +97,9 @@ def test_strided_and_unaligned_operands_are_read_where_they_lie(launches):
 @pytest.mark.gpu
 def test_a_longer_index_is_grouped_first(launches):
     generator = torch.Generator().manual_seed(0)
-    target = torch.randn(2, 3000, 12, generator=generator)
+    target = torch.randn(2, 1500, 12, generator=generator)
     source = torch.randn(2, 30_000, 20, generator=generator)
-    index = (torch.rand(30_000, generator=generator) ** 4 * 3000).long()
+    index = (torch.rand(30_000, generator=generator) ** 4 * 1500).long()
     expected = segment_sum_on_the_cpu(target, 1, index, source[..., 3:15])
     with deterministic_mode(fill_uninitialized_memory=True):
         found = target.cuda().index_add(1, index.cuda(), source.cuda()[..., 3:15])

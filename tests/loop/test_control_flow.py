@@ -96,7 +96,7 @@ def test_a_half_done_step_is_no_evidence_and_its_save_is_marked(tmp_path, kind):
 def test_the_set_up_is_undone_and_the_users_objects_stay_as_they_were(tmp_path):
     class Looks(Script):
         def before_epoch(self, epoch):
-            assert torch.are_deterministic_algorithms_enabled() and "CUBLAS_WORKSPACE_CONFIG" in os.environ
+            assert torch.are_deterministic_algorithms_enabled() and "HOROVOD_FUSION_THRESHOLD" in os.environ
             pickle.dumps((self.model, self.optimizer, self.loader))
 
     script, variables = Looks(tmp_path), dict(os.environ)

@@ -16,7 +16,7 @@ from tests.support.model import Model
 from tests.support.namespace import pl
 from tests.support.runs import Recipe, assert_same_ending, prepare, train
 
-APPLIED = (True, True, False, ":4096:8", "0")
+APPLIED = (True, True, False, "0")
 
 
 def set_up():
@@ -24,7 +24,6 @@ def set_up():
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cudnn.deterministic,
         torch.backends.cudnn.benchmark,
-        os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
         os.environ.get("HOROVOD_FUSION_THRESHOLD"),
     )
 
@@ -48,10 +47,13 @@ def test_construction_applies_the_set_up():
     assert not torch.utils.deterministic.fill_uninitialized_memory
 
 
-@pytest.mark.parametrize(("given", "kept"), [(":16:8", ":16:8"), (":0:0", ":4096:8")])
-def test_keeps_only_a_repeatable_workspace(tmp_path, given, kept):
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = given
-    assert train(tmp_path, Recipe(Watches), deterministic=True).model.set_up[3] == kept
+@pytest.mark.parametrize("given", [None, ":16:8"])
+def test_the_workspace_of_cublas_is_left_to_the_user(tmp_path, given):
+    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
+    if given:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = given
+    train(tmp_path, Recipe())
+    assert os.environ.get("CUBLAS_WORKSPACE_CONFIG") == given
 
 
 @pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])

@@ -29,7 +29,6 @@ from lightning_det.diagnose.runs.keyboard import Relay
 from lightning_det.diagnose.runs.processes import end_processes
 from lightning_det.diagnose.runs.recording import Recording
 from lightning_det.diagnose.screen import Screen
-from lightning_det.mode import CUBLAS, REPEATABLE_WORKSPACES
 
 HASH_SEED = "PYTHONHASHSEED"
 _SHOWN_BYTES = 2**17
@@ -142,7 +141,6 @@ class Script:
 
     def _start(self, files: Files, hash_seed: str) -> subprocess.Popen[bytes]:
         variables = {
-            CUBLAS: REPEATABLE_WORKSPACES[0],  # the script may use CUDA before the command has joined it
             **os.environ,
             **self._folders.variables,
             JOB_VARIABLE: str(files.job),

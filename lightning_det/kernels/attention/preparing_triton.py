@@ -35,6 +35,11 @@ def by_rows(tensor: Tensor, tile: Tile) -> Source | None:
     return source(tensor, [1, 1, tile.step, padded(tensor.size(3))])
 
 
+def threshold_and_boost(dropout: float) -> tuple[int, float]:
+    """The least signed word that dropout keeps, and the factor for what it keeps."""
+    return min(round(dropout * (1 << 32)), (1 << 32) - 1) - (1 << 31), 1 / (1 - dropout)
+
+
 class Problem(NamedTuple):
     """All that decides a launch, the strides of its tensors aside."""
 
@@ -74,8 +79,7 @@ class Problem(NamedTuple):
         rows = [0 if tensor is None else tensor.stride(axis) // 8 for tensor in strided for axis in range(3)]
         records = self.records or (1, 1, 1, 1)
         apart = [math.prod(records[axis + 1 :]) if records[axis] > 1 else 0 for axis in range(4)]
-        # The least signed word that dropout keeps, and the factor for what it keeps.
-        dropout = min(round(self.dropout * (1 << 32)), (1 << 32) - 1) - (1 << 31), 1 / (1 - self.dropout)
+        dropout = threshold_and_boost(self.dropout)
         constants = self.group, self.causal, self.additive, width, value_width, tile.owned, tile.step, *extra
         others = *rows, *apart, heads, queries, keys, *dropout, float(self.scale), *constants
         programs = owner[0] * owner[1] * -(-owner[2] // tile.owned)

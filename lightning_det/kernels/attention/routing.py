@@ -90,7 +90,7 @@ def is_served(
     if mask is not None and (causal or not _mask_fits(mask, query, key)):
         return False
     card = card_of(query.device)
-    return card is not None and _is_quicker(card, query, value, dropout)
+    return card is not None and _is_quicker(card, query, value)
 
 
 def _fit(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
@@ -104,7 +104,7 @@ def _fit(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
     return heads_fit and key.shape[:3] == value.shape[:3] and (batch, width) == (key_batch, key_width)
 
 
-def _is_quicker(card: Card, query: Tensor, value: Tensor, dropout: float) -> bool:
+def _is_quicker(card: Card, query: Tensor, value: Tensor) -> bool:
     """Than PyTorch's deterministic kernels, to judge by the shape."""
     batch, heads, queries, width = query.shape
     _, key_heads, keys, value_width = value.shape
@@ -116,7 +116,7 @@ def _is_quicker(card: Card, query: Tensor, value: Tensor, dropout: float) -> boo
     if query.dtype == torch.float32 and widest > 64 and batch * heads > _MANY_HEADS:
         return False
     if is_too_wide_for_tiles(query.dtype, width, value_width):
-        return not dropout and heads == key_heads
+        return heads == key_heads
     return widest <= widest_head(card, query.dtype)
 
 

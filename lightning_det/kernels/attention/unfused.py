@@ -5,26 +5,44 @@ The backward pass computes them again, so only one block's are held.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_det.kernels import scratch
+from lightning_det.kernels.launching import launch
 
 # Enough queries for efficient products, and few enough to leave out most of what the causal mask hides.
 _QUERIES = 512
 
 
+class Dropout(NamedTuple):
+    probability: float
+    # A random word for each query and then each key of each head. None without dropout.
+    seeds: Tensor | None
+    queries: int
+
+    def apply(self, weights: Tensor, block: scratch.Part) -> Tensor:
+        """In place, to a block's weights or to their gradient."""
+        if self.seeds is not None:
+            query_seeds = self.seeds[..., : self.queries][block].contiguous()
+            key_seeds = self.seeds[block[:2]].narrow(2, self.queries, weights.size(3)).contiguous()
+            launch("attention.dropout_triton", weights.device, weights, query_seeds, key_seeds, self.probability)
+        return weights
+
+
 def forward(
-    output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> None:
+    output: Tensor, query: Tensor, key: Tensor, value: Tensor,
+    mask: Tensor | None, dropout: Dropout, causal: bool, scale: float,
+) -> None:  # fmt: skip
     for block, seen in _blocks(query, key, value, causal):
-        output[block] = _weights(block, query, key[seen], mask, causal, scale) @ value[seen]
+        output[block] = dropout.apply(_weights(block, query, key[seen], mask, causal, scale), block) @ value[seen]
 
 
 def backward(
     grads: Sequence[Tensor], output: Tensor, grad: Tensor,
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: Dropout, causal: bool, scale: float,
 ) -> None:  # fmt: skip
     """``grads`` are those of the query, the key, the value, and the mask if that is wanted."""
     of_query, of_key, of_value = grads[:3]
@@ -32,9 +50,9 @@ def backward(
     of_value.zero_()
     for block, seen in _blocks(query, key, value, causal):
         weights = _weights(block, query, key[seen], mask, causal, scale)
-        of_value[seen].add_(weights.mT @ grad[block])
         pull = (grad[block] * output[block]).sum(3, keepdim=True)
-        of_scores = (grad[block] @ value[seen].mT).sub_(pull).mul_(weights)
+        of_scores = dropout.apply(grad[block] @ value[seen].mT, block).sub_(pull).mul_(weights)
+        of_value[seen].add_(dropout.apply(weights, block).mT @ grad[block])
         del weights
         of_key[seen].add_(of_scores.mT @ query[block], alpha=scale)
         torch.mul(of_scores @ key[seen], scale, out=of_query[block])
