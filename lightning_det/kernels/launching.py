@@ -1,6 +1,7 @@
 """Running a Triton kernel where that works."""
 
 import importlib
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -12,14 +13,9 @@ _triton_failed = False
 
 
 def launch(module: str, device: torch.device, *args: Any) -> Any:
-    """Call ``launch(*args)`` of a module of this package."""
-    return call_on(device, _imported(module).launch, *args)
-
-
-@cache
-def _imported(module: str) -> Any:
-    """Only on first use, because it imports Triton."""
-    return importlib.import_module(f"{__package__}.{module}")
+    """Call ``launch(*args)`` of a module of this package, which is imported only now because it imports Triton."""
+    name = f"{__package__}.{module}"
+    return call_on(device, (sys.modules.get(name) or importlib.import_module(name)).launch, *args)
 
 
 def call_on(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
