@@ -94,7 +94,7 @@ class StepBody:
                 self._position.counts.trains_in_each_step = False
             self._check_save_at_top()
         self._hold()
-        self._steps.commit()
+        self._steps.commit(may_pile=True)
 
     def _check_save_at_top(self) -> None:
         """In a step that does not train, a save at the end of the body looks like one at its top."""
