@@ -47,14 +47,13 @@ def forward(
     """Gives what ``empty_results`` describes."""
     inputs: tuple[Any, ...] = query, key, value, mask
     plan = plan_forward(inputs, options)
-    probability, causal, scale, _ = options
+    dropout, causal, scale, _ = options
     if plan.suits_cudnn and torch.backends.cuda.cudnn_sdp_enabled():
         return _forward_by_cudnn(plan, *(_readable(*inputs) if plan.copies else inputs)[:3], causal=causal, scale=scale)
     results = plan.allocate()
     if plan.launch is None:
-        dropout = unfused.Dropout(probability, seeds, query.size(2))
         with torch._C._DisableAutocast():
-            unfused.forward(results[0], query, key, value, mask, dropout, causal, scale)
+            unfused.forward(results[0], query, key, value, unfused.Weighing(mask, seeds, dropout, causal, scale))
         # The other results are not needed, but must repeat.
         return [results[0], *(result.zero_() for result in results[1:])]
     call_on(plan.device, plan.launch, results, *(_readable(*inputs) if plan.copies else inputs), seeds)
@@ -73,10 +72,9 @@ def backward(
     if of_mask:
         grads[3].zero_()
     if plan.launch is None:
-        probability, causal, scale, _ = options
-        dropout = unfused.Dropout(probability, seeds, query.size(2))
+        dropout, causal, scale, _ = options
         with torch._C._DisableAutocast():
-            unfused.backward(grads, results[0], grad, query, key, value, mask, dropout, causal, scale)
+            unfused.backward(grads, grad, query, key, value, unfused.Weighing(mask, seeds, dropout, causal, scale))
     else:
         call_on(plan.device, plan.launch, grads, results, *(_readable(*inputs) if plan.copies else inputs), seeds)
     return grads

@@ -17,78 +17,98 @@ from lightning_det.kernels.launching import launch
 _QUERIES = 512
 
 
-class Dropout(NamedTuple):
-    probability: float
+class Weighing(NamedTuple):
+    """All that turns the products of queries and keys into weights."""
+
+    mask: Tensor | None
     # A random word for each query and then each key of each head. None without dropout.
     seeds: Tensor | None
-    queries: int
-
-    def apply(self, weights: Tensor, block: scratch.Part) -> Tensor:
-        """In place, to a block's weights or to their gradient."""
-        if self.seeds is not None:
-            query_seeds = self.seeds[..., : self.queries][block].contiguous()
-            key_seeds = self.seeds[block[:2]].narrow(2, self.queries, weights.size(3)).contiguous()
-            launch("attention.dropout_triton", weights.device, weights, query_seeds, key_seeds, self.probability)
-        return weights
+    dropout: float
+    causal: bool
+    scale: float
 
 
-def forward(
-    output: Tensor, query: Tensor, key: Tensor, value: Tensor,
-    mask: Tensor | None, dropout: Dropout, causal: bool, scale: float,
-) -> None:  # fmt: skip
-    for block, seen in _blocks(query, key, value, causal):
-        output[block] = dropout.apply(_weights(block, query, key[seen], mask, causal, scale), block) @ value[seen]
+class Block(NamedTuple):
+    """Some queries of some heads, and the keys that they may see."""
+
+    batches: range
+    heads: range
+    rows: slice
+    seen: slice
+
+
+def forward(output: Tensor, query: Tensor, key: Tensor, value: Tensor, weighing: Weighing) -> None:
+    for part in _parts(query, key, value):
+        blocks = _blocks(part, query, key, weighing.causal)
+        _put(_mix(blocks, weighing, *_heads_of(part, query, key, value)), output[part])
 
 
 def backward(
-    grads: Sequence[Tensor], output: Tensor, grad: Tensor,
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: Dropout, causal: bool, scale: float,
-) -> None:  # fmt: skip
+    grads: Sequence[Tensor], grad: Tensor, query: Tensor, key: Tensor, value: Tensor, weighing: Weighing
+) -> None:
     """``grads`` are those of the query, the key, the value, and the mask if that is wanted."""
-    of_query, of_key, of_value = grads[:3]
-    of_key.zero_()
-    of_value.zero_()
-    for block, seen in _blocks(query, key, value, causal):
-        weights = _weights(block, query, key[seen], mask, causal, scale)
-        pull = (grad[block] * output[block]).sum(3, keepdim=True)
-        of_scores = dropout.apply(grad[block] @ value[seen].mT, block).sub_(pull).mul_(weights)
-        of_value[seen].add_(dropout.apply(weights, block).mT @ grad[block])
-        del weights
-        of_key[seen].add_(of_scores.mT @ query[block], alpha=scale)
-        torch.mul(of_scores @ key[seen], scale, out=of_query[block])
+    for part in _parts(query, key, value):
+        blocks = _blocks(part, query, key, weighing.causal)
+        _differentiate([each[part] for each in grads], blocks, weighing, *_heads_of(part, grad, query, key, value))
+
+
+def _mix(blocks: Iterator[Block], weighing: Weighing, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    output = query.new_empty((*query.shape[:2], value.size(2)))
+    for block in blocks:
+        weights = torch.bmm(query[:, block.rows], key[:, block.seen].mT)
+        launch("attention.weights_triton", query.device, weights, None, block, query.size(1), weighing)
+        torch.bmm(weights, value[:, block.seen], out=output[:, block.rows])
+        del weights  # before the next block's are made
+    return output
+
+
+def _differentiate(
+    grads: list[Tensor], blocks: Iterator[Block], weighing: Weighing,
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
+) -> None:  # fmt: skip
+    of_query = query.new_empty(query.shape)
+    of_key = key.new_zeros(key.shape)
+    of_value = value.new_zeros(value.shape)
+    for block in blocks:
+        own_queries = query[:, block.rows]
+        own_grad = grad[:, block.rows]
+        seen_keys = key[:, block.seen]
+        weights = torch.bmm(own_queries, seen_keys.mT)
+        of_scores = torch.bmm(own_grad, value[:, block.seen].mT)
+        launch("attention.weights_triton", query.device, weights, of_scores, block, query.size(1), weighing)
+        of_value[:, block.seen].baddbmm_(weights.mT, own_grad)
+        of_key[:, block.seen].baddbmm_(of_scores.mT, own_queries, alpha=weighing.scale)
+        of_query[:, block.rows].baddbmm_(of_scores, seen_keys, beta=0, alpha=weighing.scale)
         if len(grads) > 3:
-            grads[3][block][..., : of_scores.size(3)] = of_scores
-        del of_scores  # before the next block's are made
+            _put(of_scores, grads[3][:, :, block.rows, block.seen])
+        del weights, of_scores  # before the next block's are made
+    _put(of_query, grads[0])
+    _put(of_key, grads[1])
+    _put(of_value, grads[2])
 
 
-def _blocks(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Iterator[tuple[scratch.Part, scratch.Part]]:
-    """The index of each block of queries, and of the keys that it may see.
+def _parts(query: Tensor, key: Tensor, value: Tensor) -> list[scratch.Part]:
+    """As many heads as the scratch allows, since a product with few results leaves most of the card idle."""
+    _, _, queries, width = query.shape
+    _, _, keys, value_width = value.shape
+    # A head takes two squares, and a copy of each input and of each gradient.
+    elements = 2 * min(queries, _QUERIES) * keys + 2 * (queries + keys) * (width + value_width)
+    return scratch.parts(query.shape, (0, 1), elements * query.itemsize, query, key, value)
 
-    A block spans as many heads as the scratch allows, since a product with few results leaves most of the card idle.
-    """
-    queries = min(query.size(2), _QUERIES)
-    # A key has a row in two squares, or in one square and a gradient. A product may also copy its value.
-    elements_a_key = queries + max(queries, key.size(3)) + value.size(3)
+
+def _blocks(part: scratch.Part, query: Tensor, key: Tensor, causal: bool) -> Iterator[Block]:
+    batches = range(query.size(0))[part[0]]
+    heads = range(query.size(1))[part[1]]
     for first in range(0, query.size(2), _QUERIES):
         end = first + _QUERIES
-        keys = min(end, key.size(2)) if causal else key.size(2)
-        for heads in scratch.parts(query.shape, (0, 1), elements_a_key * keys * query.itemsize, query, key, value):
-            yield (*heads, slice(first, end)), (*heads, slice(keys))
+        seen = min(end, key.size(2)) if causal else key.size(2)
+        yield Block(batches, heads, slice(first, end), slice(seen))
 
 
-def _weights(
-    block: scratch.Part, query: Tensor, keys: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> Tensor:
-    scores = (query[block] * scale) @ keys.mT
-    if causal:
-        diagonal = scores[..., block[2].start :]
-        diagonal.masked_fill_(diagonal.new_ones(diagonal.shape[2:], dtype=torch.bool).triu_(1), -torch.inf)
-    if mask is None:
-        return scores.softmax(3)
-    terms = mask.expand(*query.shape[:3], -1)[block]
-    if mask.dtype == torch.bool:
-        torch.where(terms, scores, scores.new_full((), -torch.inf), out=scores)
-    else:
-        scores += terms
-    # A query that sees no key gives zeros, as in PyTorch.
-    return scores.softmax(3).masked_fill_(scores.amax(3, keepdim=True) == -torch.inf, 0)
+def _heads_of(part: scratch.Part, *tensors: Tensor) -> Iterator[Tensor]:
+    """With batches and heads along one axis, as the products take them. That may need a copy."""
+    return (tensor[part].flatten(0, 1) for tensor in tensors)
+
+
+def _put(flattened: Tensor, target: Tensor) -> None:
+    target.copy_(flattened.view(target.shape))
