@@ -24,6 +24,9 @@ class _Version(NamedTuple):
     # Triton's own object, which owns the loaded code.
     compiled: Any
 
+    def launch(self, programs: int, addresses: list[int | None], others: tuple[Any, ...]) -> None:
+        self.run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(self.device), *self.head, *addresses, *others)
+
 
 class Launcher:
     """Launches a Triton kernel whose tensors precede its other arguments.
@@ -47,7 +50,7 @@ class Launcher:
         numbers = tuple(compress(others, self._specialized[len(tensors) :])) if max(others) < 1 << 31 else others
         call = (device, warps, numbers, *dtypes, *[address and address % 16 for address in addresses])
         if (version := self._versions.get(call)) is not None:
-            version.run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *version.head, *addresses, *others)
+            version.launch(programs, addresses, others)
             return
         if len(self._versions) >= _REMEMBERED_CALLS:
             self._versions.clear()
@@ -70,9 +73,8 @@ class PreparedLaunch:
         if self._version is None:
             self._version = _version_of(self._kernel[(programs,)](*tensors, *others, **self._options))
             return
-        run, device, head, _ = self._version
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *head, *addresses, *others)
+        self._version.launch(programs, addresses, others)
 
 
 def _version_of(compiled: Any) -> _Version:

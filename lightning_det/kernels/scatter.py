@@ -147,6 +147,8 @@ def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -
 
 
 def _add_rows(call: RowSum, index: Tensor, source: Tensor, target: Tensor) -> None:
+    if call.copies:
+        source = source.contiguous()
     if call.tiling and launched("small_sums_triton", target.device, target, index, source, call):
         return
     segments = group_index(index.as_strided((call.terms,), (call.index_stride,)), call.rows)

@@ -18,6 +18,9 @@ from lightning_det.kernels.segments import Segments, accumulator, segment_sum, t
 
 # The tables of axes up to this length are built once on the host. Longer ones are built on the device at each call.
 LONGEST_CACHED = 8192
+_TABLES_ON_HOST = 512
+_TABLES_ON_DEVICES = 64
+_DEFAULT_STREAM = 0
 
 # A CUDA graph reads its tables at every replay, so they must outlive the cache.
 _captured: dict[int, Tensor] = {}
@@ -89,16 +92,24 @@ def memory_format(ndim: int, channels_last: bool) -> torch.memory_format:
 def _segments(axis: Axis, size: int, outputs: int, dtype: torch.dtype, device: torch.device) -> Segments:
     if max(size, outputs) > LONGEST_CACHED:
         return _transpose(axis, size, outputs, dtype, device)
+    # Elsewhere, tables kept on the device would be shared by streams, or leak into the pool of a CUDA graph.
+    is_kept = device.type != "cuda" or torch._C._cuda_getCurrentRawStream(device.index) == _DEFAULT_STREAM
+    return (_kept if is_kept else _uploaded)(axis, size, outputs, dtype, device)
+
+
+def _uploaded(axis: Axis, size: int, outputs: int, dtype: torch.dtype, device: torch.device) -> Segments:
     on_cuda = device.type == "cuda"
     words, terms, longest = _table(axis, size, outputs, dtype, on_cuda)
     if on_cuda and torch.cuda.is_current_stream_capturing():
         _captured[id(words)] = words
-    # Uploaded at each call: memory kept on the device would be shared by streams, and leak into CUDA graphs' pools.
     offsets, picks, weights = words.to(device, non_blocking=True).tensor_split((size + 1, size + 1 + terms))
     return Segments(offsets, picks, weights.view(dtype)[:terms] if len(weights) else None, longest)
 
 
-@lru_cache(maxsize=512)
+_kept = lru_cache(_TABLES_ON_DEVICES)(_uploaded)
+
+
+@lru_cache(_TABLES_ON_HOST)
 def _table(axis: Axis, size: int, outputs: int, dtype: torch.dtype, pinned: bool) -> _Table:
     offsets, picks, weights, _ = _transpose(axis, size, outputs, dtype, torch.device("cpu"))
     terms = int(offsets[-1])

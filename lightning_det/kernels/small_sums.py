@@ -24,6 +24,8 @@ _MOST_READS = 1 << 24
 _TERMS_A_ROW = 16
 _MOST_COLUMNS = 128
 _VECTOR = 4
+# A source whose rows are not contiguous is copied, up to this many elements. A larger one is cut into parts.
+_MOST_COPIED = 1 << 23
 # A card runs about this many programs at once.
 _PROGRAMS_THAT_FILL = 256
 
@@ -49,6 +51,8 @@ class RowSum(NamedTuple):
     index_stride: int
     outer_stride: int
     row_stride: int
+    # Whether these are the strides of a contiguous copy of the source.
+    copies: bool
     # None for a call that is too large for one launch.
     tiling: Tiling | None
 
@@ -79,16 +83,21 @@ def _from_layouts(
         return None
     outer_stride = _merged_stride(source, source_strides, [axis for axis in others if axis < dim])
     inner_stride = _merged_stride(source, source_strides, [axis for axis in others if axis > dim])
-    if outer_stride is None or inner_stride != 1:
-        return None
-
+    row_stride = source_strides[dim]
+    index_stride = index_strides[dim if spread else 0]
     rows = target[dim]
     inner = math.prod(target[dim + 1 :])
     outer = math.prod(target[:dim])
-    index_stride = index_strides[dim if spread else 0]
-    row_stride = source_strides[dim]
+
+    copies = False
+    if outer_stride is None or inner_stride != 1:
+        if math.prod(source) > _MOST_COPIED:
+            return None
+        copies = True
+        outer_stride = terms * inner
+        row_stride = inner
     tiling = _tiling(outer, rows, inner, terms, math.gcd(inner, row_stride, outer_stride if outer > 1 else 0))
-    return RowSum(outer, rows, inner, terms, index_stride, outer_stride, row_stride, tiling)
+    return RowSum(outer, rows, inner, terms, index_stride, outer_stride, row_stride, copies, tiling)
 
 
 def _tiling(outer: int, rows: int, inner: int, terms: int, divisor: int) -> Tiling | None:

@@ -34,8 +34,9 @@ def launch(target: Tensor, index: Tensor, source: Tensor, call: small_sums.RowSu
     lists = index.new_empty(2 * call.terms, dtype=torch.int32)
     alignments = target.data_ptr() % 16, source.data_ptr() % 16
     run = _prepare(target.get_device(), target.dtype, index.dtype, own_rows, columns, vector, alignments)
-    sizes = own_rows, columns, vector, row_programs.bit_length() - 1, column_programs, *call[1:-1]
-    run(call.outer * row_programs * column_programs, (target, index, source, lists), *sizes)
+    tiling = own_rows, columns, vector, row_programs.bit_length() - 1, column_programs
+    sizes = call.rows, call.inner, call.terms, call.index_stride, call.outer_stride, call.row_stride
+    run(call.outer * row_programs * column_programs, (target, index, source, lists), *tiling, *sizes)
 
 
 @cache

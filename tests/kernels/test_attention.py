@@ -399,6 +399,25 @@ def test_other_widths_and_float32_lie_in_memory_as_pytorchs_too(arrange):
             assert (node(case, dtype), strides(case(Draws(dtype)))) == (OURS, strides(stock)), options
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "heads split off", "time first"])
+def test_gradients_lie_in_memory_as_their_inputs(layout):
+    draws = Draws(torch.bfloat16)
+    inputs = [LAYOUTS[layout](draws.leaf(2, 2, 192, 64)) for _ in range(3)]
+    with deterministic_mode():
+        output = attention(*inputs, padded(draws, 192, 192))
+        grads = torch.autograd.grad(output, inputs, torch.ones_like(output))
+    assert list(map(strides, grads)) == list(map(strides, inputs))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradients_are_right_in_any_layout(layout):
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = results(call(192, mask=padded, arrange=LAYOUTS[layout]), Draws(torch.bfloat16, torch.float64))
+    with deterministic_mode(fill_uninitialized_memory=True):
+        found = results(call(192, mask=padded, arrange=LAYOUTS[layout]), Draws(torch.bfloat16))
+    assert max(errors(found, exact)) < 0.005
+
+
 def test_calls_of_one_shape_do_not_mistake_each_other():
     """Launches are remembered, and each of these needs its own."""
     masks = [None, padded, added, lambda draws, *sizes: draws.normal(1, 2, *sizes), bias]

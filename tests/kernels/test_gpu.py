@@ -1,5 +1,6 @@
 """What only a GPU shows: contention, the round trips, the compiler, CUDA graphs and device-side index checks."""
 
+import gc
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_det import deterministic_mode
+from lightning_det.kernels import separable
 from tests.kernels.cases import Source, evaluate
 from tests.kernels.test_operators import assert_agree, reference
 
@@ -214,6 +216,21 @@ def test_the_usual_kernels_never_wait_and_can_be_captured():
         graph.replay()
         assert torch.equal(captured, step())
         assert not torch.equal(captured, before)
+
+
+def test_only_the_default_stream_keeps_tables_on_the_device():
+    def bytes_kept(stream, size):
+        with deterministic_mode(), torch.cuda.stream(stream):
+            line = torch.ones(1, 1, size, device="cuda", requires_grad=True)
+            before = torch.cuda.memory_allocated()
+            assert torch.autograd.grad(F.pad(line, (2, 2), "reflect").sum(), line)[0].sum() == size + 4
+        return torch.cuda.memory_allocated() - before
+
+    separable._kept.cache_clear()
+    gc.collect()
+    assert bytes_kept(torch.cuda.Stream(), 30) == 0
+    assert bytes_kept(torch.cuda.default_stream(), 30) > 0
+    assert bytes_kept(torch.cuda.default_stream(), 30) == 0
 
 
 @pytest.mark.parametrize("kernels", [True, False])

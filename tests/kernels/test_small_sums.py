@@ -95,6 +95,29 @@ def test_strided_and_unaligned_operands_are_read_where_they_lie(launches):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda x: torch.cat([x, x], 4)[..., :5], lambda x: x.mT.contiguous().mT, lambda x: x[:1, ..., :1].expand_as(x)],
+    ids=["split off", "transposed", "broadcast"],
+)
+def test_a_source_whose_rows_lie_apart_takes_one_launch_too(arrange, launches):
+    target, dim, index, source = operands("a middle dimension")
+    expected = segment_sum_on_the_cpu(target, dim, index, arrange(source))
+    with deterministic_mode():
+        found = target.cuda().index_add(dim, index.cuda(), arrange(source.cuda()))
+    assert launches == ["small_sums_triton"]
+    assert torch.equal(found.cpu(), expected)
+
+
+def test_a_large_source_is_not_copied_whole():
+    def is_taken(terms):
+        return small_sums._from_layouts((1000, 64), 0, (terms,), (1,), (terms, 64), (1, terms), False) is not None
+
+    assert is_taken(100_000)
+    assert not is_taken(1_000_000)
+
+
+@pytest.mark.gpu
 def test_a_longer_index_is_grouped_first(launches):
     generator = torch.Generator().manual_seed(0)
     target = torch.randn(2, 1500, 12, generator=generator)
@@ -144,7 +167,6 @@ def test_other_calls_are_not_taken():
     assert is_small(target, dim, repeated, source)
     assert not is_small(target, dim, repeated.contiguous(), source)
     assert not is_small(target, dim, repeated[:-1], source)
-    assert not is_small(target, dim, repeated, source.T.contiguous().T)
     assert not is_small(target, dim, repeated[:0], source[:0])
     assert not is_small(target[:, 1:], dim, repeated, source)
     assert not is_small(target, 2, repeated, source)
