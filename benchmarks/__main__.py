@@ -41,6 +41,7 @@ ON_CPU = {
 ON_GPU = {
     "gpu-steps": zoo_steps.measure,
     "gpu-control": zoo_steps.control,
+    "gpu-floor": zoo_steps.floor,
     "gpu-host-time": host_time.measure,
     "gpu-host-profile": host_time.profile,
     "gpu-compiled": steps.compiled,

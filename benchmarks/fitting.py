@@ -14,10 +14,12 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.bare_calls import BareCalls
 from benchmarks.timing import OURS
 from lightning_det import Deterministic, deterministic_mode
 
 STOCK, FLAG = "Trainer()", "Trainer(deterministic=True)"
+BARE = "the bare calls"
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 ON_GPU = {"accelerator": "cuda", "precision": "bf16-mixed"}
 WARM_UP_STEPS = 4
@@ -79,6 +81,8 @@ def fit(contender: str, model: pl.LightningModule, loader: DataLoader, ckpt_path
             options.setdefault("strategy", StaysOnTheGpu())
         if contender == OURS:
             options["callbacks"] = [*options["callbacks"], Deterministic()]
+        elif contender == BARE:
+            options["callbacks"] = [*options["callbacks"], BareCalls()]
         elif contender == FLAG:
             torch.backends.cudnn.deterministic, options["deterministic"] = False, True
         trainer = pl.Trainer(**options)

@@ -15,7 +15,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from benchmarks import models
-from benchmarks.fitting import STOCK, fit, repeating
+from benchmarks.fitting import BARE, STOCK, fit, repeating
 from benchmarks.timing import OURS, judged
 from benchmarks.turns import trainees
 from benchmarks.zoo_steps import compare
@@ -49,13 +49,14 @@ def _layers(tensors: int) -> models.Job:
 
 
 def measure() -> None:
-    with trainees(STOCK, OURS) as contenders:
+    with trainees(STOCK, OURS, BARE) as (stock, ours, bare):
         for tensors, most in MOST_MILLISECONDS.items():
-            cost = compare(partial(_layers, tensors), *contenders)
-            step = cost.stock_seconds * 1e3
-            added = step * (cost.time.value - 1)
-            print(f"A step with {tensors} tensors takes {step:.2f} ms under {STOCK}, and {cost.time} under {OURS}")
-            print(f"  That adds {added:.2f} ms, {judged(added, most)}", flush=True)
+            for name, contender in [(OURS, ours), (BARE, bare)]:
+                cost = compare(partial(_layers, tensors), stock, contender)
+                step = cost.stock_seconds * 1e3
+                added = step * (cost.time.value - 1)
+                print(f"A step with {tensors} tensors takes {step:.2f} ms under {STOCK}, and {cost.time} with {name}")
+                print(f"  That adds {added:.2f} ms, {judged(added, most)}", flush=True)
 
 
 def _part_of(frame: FrameType | None) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from benchmarks import models, zoo
-from benchmarks.fitting import ON_GPU, STOCK, repeating, seconds_a_step
+from benchmarks.fitting import BARE, ON_GPU, STOCK, repeating, seconds_a_step
 from benchmarks.timing import OURS, Timing, report, take_turns
 
 # How each is built, the steps of a turn, and its target.
@@ -25,7 +25,7 @@ def on_cpu() -> None:
     collates = {"a TensorDataset": default_collate, "a dataset that may draw": partial(default_collate)}
     for title, collate in collates.items():
         loader = DataLoader(tensors, len(rows), shuffle=True, collate_fn=collate)
-        report(f"One-layer step on {title}", _compare([STOCK, OURS], 31, model, loader, 200), 1.4)
+        report(f"One-layer step on {title}", _compare([STOCK, BARE, OURS], 31, model, loader, 200), 1.4)
 
 
 def compiled_job(title: str) -> models.Job:

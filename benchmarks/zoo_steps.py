@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import chart, zoo
-from benchmarks.fitting import FLAG, STOCK
+from benchmarks.fitting import BARE, FLAG, STOCK
 from benchmarks.models import Job
 from benchmarks.timing import OURS, Ratio, judged, mean_ratio, ratio_of
 from benchmarks.turns import Trainee, Turn, trainees
@@ -111,6 +111,17 @@ def measure() -> None:
     flag = {name: cost.flag for name, cost in costs.items()}
     CHART.write_text(chart.draw(ours, flag, f"{torch.cuda.get_device_name()}, torch {torch.__version__}"))
     print(f"  Drew {CHART}")
+
+
+def floor() -> None:
+    print(f"A step under {STOCK}, and with {BARE} as a multiple of that")
+    ratios = []
+    with trainees(STOCK, BARE) as contenders:
+        for name in zoo.EVERYDAY:
+            cost = compare(partial(zoo.build, name), *contenders)
+            print_cost(name, cost)
+            ratios.append(cost.time)
+    print(f"  Geometric mean {mean_ratio(ratios)}")
 
 
 def control() -> None:
