@@ -78,6 +78,7 @@ def indexed() -> Iterator[tuple[str, Workload]]:
     positions = torch.arange(512, device="cuda")
     relative = ((positions[:, None] - positions) // 2 + 256).expand(96, -1, -1)
     yield "gather, by relative position", _on(relative.shape, torch.gather, 2, relative)
+    yield "topk, 8 of 64", with_backward(lambda x: x.topk(8).values, target)
     yield "scatter_reduce, mean", lambda: target.scatter_reduce(0, spread, source, "mean")
     yield "scatter_reduce, prod", lambda: target.scatter_reduce(0, spread, source, "prod")
     yield "index_reduce, mean", lambda: target.index_reduce(0, index, source, "mean")

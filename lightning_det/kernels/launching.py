@@ -26,10 +26,15 @@ def call_on(device: torch.device, function: Callable[..., Any], *args: Any) -> A
         return function(*args)
 
 
+def may_launch(device: torch.device) -> bool:
+    """Whether ``launched`` will try."""
+    return device.type == "cuda" and not _triton_failed
+
+
 def launched(module: str, device: torch.device, *args: Any) -> bool:
     """For a kernel whose counterpart without Triton gives the same bits. If this returns False, nothing was written."""
     global _triton_failed
-    if device.type != "cuda" or _triton_failed:
+    if not may_launch(device):
         return False
     try:
         launch(module, device, *args)

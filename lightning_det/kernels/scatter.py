@@ -1,4 +1,4 @@
-"""Reductions into indexed places: ``scatter_add``, ``index_add``, their relatives, and ``put_``.
+"""Writes and reductions into indexed places: ``scatter``, ``scatter_add``, ``index_add``, ``put_`` and their relatives.
 
 The backward passes of ``gather``, ``index_select`` and ``take`` are calls of these.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_det.kernels import scratch
-from lightning_det.kernels.launching import launched
+from lightning_det.kernels.launching import launched, may_launch
 from lightning_det.kernels.overloads import Update
 from lightning_det.kernels.registry import updates
 from lightning_det.kernels.segments import (
@@ -33,6 +33,9 @@ LARGE_TARGET = 1 << 24
 _PLACES_A_TERM = 32
 # Visiting a place takes at least as long as this many elements do.
 _ELEMENTS_A_VISIT = 8
+# Up to these, values are written without a sort, by one thread for each line.
+_LONGEST_LINE = 256
+_MOST_AXES = 4
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _DTYPES = {
@@ -56,11 +59,17 @@ def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | 
 
 
 @updates("scatter_.src", "scatter.src", "scatter.src_out")
-def scatter_into_scalar(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | None:
-    """PyTorch's deterministic kernel fails on a target without dimensions, as in the backward pass of its median."""
-    if self.ndim:
+def write(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Update | None:
+    """This is also the backward pass of ``max`` along a dimension, of ``topk`` and of their relatives."""
+    # PyTorch's deterministic kernel fails on a target without dimensions, as in the backward pass of its median.
+    if not self.ndim:
+        return lambda target: target.unsqueeze(0).scatter_(dim, _with_a_dimension(index), _with_a_dimension(src))
+    if not (may_launch(self.device) and _agree(self, dim, index, src)) or self.is_complex() or self.ndim > _MOST_AXES:
         return None
-    return lambda target: target.unsqueeze(0).scatter_(dim, _with_a_dimension(index), _with_a_dimension(src))
+    dim %= self.ndim
+    if not (_fits(self.shape, dim, index.shape, src.shape) and index.numel() and index.size(dim) <= _LONGEST_LINE):
+        return None
+    return partial(_write_lines, dim, index, src)
 
 
 @updates("scatter_.reduce", "scatter.reduce", "scatter.reduce_out")
@@ -144,6 +153,11 @@ def put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -
             target.copy_(flat.view(target.shape))
 
     return update
+
+
+def _write_lines(dim: int, index: Tensor, source: Tensor, target: Tensor) -> None:
+    if not launched("writes_triton", target.device, target, dim, index, source):
+        target.scatter_(dim, index, source)
 
 
 def _add_rows(call: RowSum, index: Tensor, source: Tensor, target: Tensor) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_det import deterministic_mode
-from lightning_det.kernels import Switches, registry
+from lightning_det.kernels import Switches, launching, registry
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +45,12 @@ def replaced(device, monkeypatch):
                 library._destroy()
 
     return context
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The modules whose Triton kernels were launched."""
+    modules = []
+    launch = launching.launch
+    monkeypatch.setattr(launching, "launch", lambda module, *args: modules.append(module) or launch(module, *args))
+    return modules

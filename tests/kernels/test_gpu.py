@@ -111,6 +111,7 @@ print(x.grad.sum().item())
 ADDED = "index_add_(0, index, index.float())"
 SCALED = "index_add_(0, index, index.float(), alpha=2)"
 BY_LINES = "view(2, -1).scatter_add_(1, index.view(2, -1), index.float().view(2, -1))"
+WRITTEN = "scatter_(0, index, index.float())"
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,7 @@ BY_LINES = "view(2, -1).scatter_add_(1, index.view(2, -1), index.float().view(2,
         *(pytest.param(4, 9000, bad, SCALED, id=f"ranked {bad}") for bad in (4, -1, 1 << 32)),
         *(pytest.param(4, 90_000, bad, ADDED, id=f"in blocks {bad}") for bad in (4, -1, 1 << 32)),
         *(pytest.param(8, 600, bad, BY_LINES, id=f"by lines {bad}") for bad in (4, -1, 1 << 32)),
+        *(pytest.param(4, 9, bad, WRITTEN, id=f"written {bad}") for bad in (4, -1)),
         pytest.param(300_000, 90_000, 1 << 32, ADDED, id="sorted"),
         pytest.param(1 << 22, 2, -1, ADDED, id="left to PyTorch"),
     ],

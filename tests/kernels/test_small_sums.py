@@ -43,14 +43,6 @@ def segment_sum_on_the_cpu(target, dim, index, source):
     return result
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    modules = []
-    launch = launching.launch
-    monkeypatch.setattr(launching, "launch", lambda module, *args: modules.append(module) or launch(module, *args))
-    return modules
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "dtype", "index_dtype"),
