@@ -399,16 +399,6 @@ def test_other_widths_and_float32_lie_in_memory_as_pytorchs_too(arrange):
             assert (node(case, dtype), strides(case(Draws(dtype)))) == (OURS, strides(stock)), options
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "heads split off", "time first"])
-def test_gradients_lie_in_memory_as_their_inputs(layout):
-    draws = Draws(torch.bfloat16)
-    inputs = [LAYOUTS[layout](draws.leaf(2, 2, 192, 64)) for _ in range(3)]
-    with deterministic_mode():
-        output = attention(*inputs, padded(draws, 192, 192))
-        grads = torch.autograd.grad(output, inputs, torch.ones_like(output))
-    assert list(map(strides, grads)) == list(map(strides, inputs))
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradients_are_right_in_any_layout(layout):
     with sdpa_kernel(SDPBackend.MATH):

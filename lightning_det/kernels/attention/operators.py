@@ -100,8 +100,8 @@ def _results(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *ot
 
 
 def _gradients(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    *_, of_mask = others
-    return _four(passes.empty_gradients(query, key, value, of_mask))
+    *_, layout, _output, _statistics, _summary, _grad, of_mask = others
+    return _four(passes.empty_gradients(query, key, value, layout, of_mask))
 
 
 def _four(grads: list[Tensor]) -> tuple[Tensor, ...]:

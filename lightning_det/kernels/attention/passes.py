@@ -12,15 +12,7 @@ from torch import Tensor
 
 from lightning_det.kernels.attention import unfused
 from lightning_det.kernels.attention.forms import OnceForEachForm
-from lightning_det.kernels.attention.layouts import (
-    AS_INPUT,
-    aligned,
-    empty_as,
-    empty_output,
-    readable,
-    unexpanded,
-    whole_vectors,
-)
+from lightning_det.kernels.attention.layouts import aligned, empty_as, empty_output, readable, unexpanded, whole_vectors
 from lightning_det.kernels.attention.tiles import BOOLEAN_RECORD, MASK_BLOCK, Card, card_of, is_too_wide_for_tiles
 from lightning_det.kernels.launching import call_on
 
@@ -75,12 +67,12 @@ def backward(
     """Gives what ``empty_gradients`` describes. ``results`` are those of the forward pass."""
     inputs: tuple[Any, ...] = query, key, value, mask, grad
     summary = None if mask is None else results[2]
-    dropout, causal, scale, _ = options
-    plan = plan_backward((*inputs, results[0], summary), (dropout, causal, scale, of_mask))
+    plan = plan_backward((*inputs, results[0], summary), (*options, of_mask))
     grads = plan.allocate()
     if of_mask:
         grads[3].zero_()
     if plan.launch is None:
+        dropout, causal, scale, _ = options
         with torch._C._DisableAutocast():
             unfused.backward(grads, grad, query, key, value, unfused.Weighing(mask, seeds, dropout, causal, scale))
     else:
@@ -103,12 +95,9 @@ def empty_results(query: Tensor, value: Tensor, mask: Tensor | None, layout: int
     return results
 
 
-def empty_gradients(query: Tensor, key: Tensor, value: Tensor, of_mask: bool) -> list[Tensor]:
-    """Those of the query, the key and the value, and of each score if the mask's is wanted.
-
-    Each lies in memory as its input does, so that the backward pass of the view that split the heads needs no copy.
-    """
-    grads = [empty_as(tensor, AS_INPUT) for tensor in (query, key, value)]
+def empty_gradients(query: Tensor, key: Tensor, value: Tensor, layout: int, of_mask: bool) -> list[Tensor]:
+    """Those of the query, the key and the value, and of each score if the mask's is wanted."""
+    grads = [empty_as(tensor, layout) for tensor in (query, key, value)]
     if of_mask:
         grads.append(query.new_empty((*query.shape[:3], whole_vectors(key.size(2)))))
     return grads
@@ -127,9 +116,9 @@ def plan_forward(
 @OnceForEachForm
 def plan_backward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grad: Tensor, output: Tensor,
-    summary: Tensor | None, dropout: float, causal: bool, scale: float, of_mask: bool,
+    summary: Tensor | None, dropout: float, causal: bool, scale: float, layout: int, of_mask: bool,
 ) -> _Plan:  # fmt: skip
-    grads = empty_gradients(query, key, value, of_mask)
+    grads = empty_gradients(query, key, value, layout, of_mask)
     return _plan("backward_triton", grads, (query, key, value, mask, grad), output, summary, dropout, causal, scale)
 
 
