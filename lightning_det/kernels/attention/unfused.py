@@ -40,7 +40,7 @@ class Block(NamedTuple):
 def forward(output: Tensor, query: Tensor, key: Tensor, value: Tensor, weighing: Weighing) -> None:
     for part in _parts(query, key, value):
         blocks = _blocks(part, query, key, weighing.causal)
-        _put(_mix(blocks, weighing, *_heads_of(part, query, key, value)), output[part])
+        _mix(output[part], blocks, weighing, *_heads_of(part, query, key, value))
 
 
 def backward(
@@ -52,23 +52,25 @@ def backward(
         _differentiate([each[part] for each in grads], blocks, weighing, *_heads_of(part, grad, query, key, value))
 
 
-def _mix(blocks: Iterator[Block], weighing: Weighing, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    output = query.new_empty((*query.shape[:2], value.size(2)))
+def _mix(
+    output: Tensor, blocks: Iterator[Block], weighing: Weighing, query: Tensor, key: Tensor, value: Tensor
+) -> None:
+    mixed = _room_for(output)
     for block in blocks:
         weights = torch.bmm(query[:, block.rows], key[:, block.seen].mT)
         launch("attention.weights_triton", query.device, weights, None, block, query.size(1), weighing)
-        torch.bmm(weights, value[:, block.seen], out=output[:, block.rows])
+        torch.bmm(weights, value[:, block.seen], out=mixed[:, block.rows])
         del weights  # before the next block's are made
-    return output
+    _put(mixed, output)
 
 
 def _differentiate(
     grads: list[Tensor], blocks: Iterator[Block], weighing: Weighing,
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
 ) -> None:  # fmt: skip
-    of_query = query.new_empty(query.shape)
-    of_key = key.new_zeros(key.shape)
-    of_value = value.new_zeros(value.shape)
+    of_query = _room_for(grads[0])
+    of_key = _room_for(grads[1]).zero_()
+    of_value = _room_for(grads[2]).zero_()
     for block in blocks:
         own_queries = query[:, block.rows]
         own_grad = grad[:, block.rows]
@@ -89,11 +91,14 @@ def _differentiate(
 
 def _parts(query: Tensor, key: Tensor, value: Tensor) -> list[scratch.Part]:
     """As many heads as the scratch allows, since a product with few results leaves most of the card idle."""
-    _, _, queries, width = query.shape
+    _, heads, queries, width = query.shape
     _, _, keys, value_width = value.shape
-    # A head takes two squares, and a copy of each input and of each gradient.
-    elements = 2 * min(queries, _QUERIES) * keys + 2 * (queries + keys) * (width + value_width)
-    return scratch.parts(query.shape, (0, 1), elements * query.itemsize, query, key, value)
+    # A head takes two squares. In a part of several batches, its inputs and gradients may be copied too.
+    squares = 2 * min(queries, _QUERIES) * keys * query.itemsize
+    copies = 2 * (queries + keys) * (width + value_width) * query.itemsize
+    by_batches = scratch.parts(query.shape, [0], heads * (squares + copies), query, key, value)
+    by_heads = scratch.parts(query.shape, [1], squares, query, key, value)
+    return [(some_batches, some_heads) for (some_batches,) in by_batches for _, some_heads in by_heads]
 
 
 def _blocks(part: scratch.Part, query: Tensor, key: Tensor, causal: bool) -> Iterator[Block]:
@@ -110,5 +115,11 @@ def _heads_of(part: scratch.Part, *tensors: Tensor) -> Iterator[Tensor]:
     return (tensor[part].flatten(0, 1) for tensor in tensors)
 
 
+def _room_for(target: Tensor) -> Tensor:
+    """With batches and heads along one axis. If it can be, this is a view of ``target``."""
+    return (target if scratch.merges(target, (0, 1)) else target.new_empty(target.shape)).flatten(0, 1)
+
+
 def _put(flattened: Tensor, target: Tensor) -> None:
-    target.copy_(flattened.view(target.shape))
+    if flattened.data_ptr() != target.data_ptr():
+        target.copy_(flattened.view(target.shape))
