@@ -1,4 +1,4 @@
-"""The least that a step can cost under these promises from Python: the calls into libraries, and no work of our own."""
+"""A floor for the cost of a step: the calls into libraries that its checks need, and no work of the package's own."""
 
 import random
 from contextlib import ExitStack
