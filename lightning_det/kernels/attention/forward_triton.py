@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.attention import shared_triton as shared
-from lightning_det.kernels.attention.preparing_triton import Launch, Problem, by_rows, jit, source
+from lightning_det.kernels.attention.preparing_triton import Launch, Problem, broadcast_strides, by_rows, jit, source
 from lightning_det.kernels.attention.shared_triton import BOOLEAN_RECORD, CHANGES, LOG2_E, MASK_BLOCK, SHOWS
 from lightning_det.kernels.launcher import PreparedLaunch
 
@@ -30,11 +30,10 @@ def prepare(
     attend = problem.prepare(_attend, tile, query.shape[:3], (results[0], query, key, value, terms), sources)
     if mask is None or records is None:
         return partial(_launch_without_mask, attend)
-    strides = [stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
     # Along a broadcast axis, one square stands for all.
     queries = min(query.size(2), records[2] * MASK_BLOCK.value)
     keys = min(key.size(2), records[3] * MASK_BLOCK.value)
-    sizes = records[1], queries, keys, *strides
+    sizes = records[1], queries, keys, *broadcast_strides(mask, 4)
     sum_up = Launch(PreparedLaunch(_sum_up, num_warps=4), math.prod(records[:4]), sizes, None)
     return partial(_launch_with_mask, sum_up, attend, problem.additive)
 

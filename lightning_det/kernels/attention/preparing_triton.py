@@ -35,6 +35,11 @@ def by_rows(tensor: Tensor, tile: Tile) -> Source | None:
     return source(tensor, [1, 1, tile.step, padded(tensor.size(3))])
 
 
+def broadcast_strides(tensor: Tensor | None, axes: int) -> list[int]:
+    """Of the first axes. One of size 1 has the stride 0, so that any position along it may be read."""
+    return [0 if tensor is None or tensor.size(axis) == 1 else tensor.stride(axis) for axis in range(axes)]
+
+
 def threshold_and_boost(dropout: float) -> tuple[int, float]:
     """The least signed word that dropout keeps, and the factor for what it keeps."""
     return min(round(dropout * (1 << 32)), (1 << 32) - 1) - (1 << 31), 1 / (1 - dropout)

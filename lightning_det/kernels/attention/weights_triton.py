@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_det.kernels.attention import shared_triton as shared
-from lightning_det.kernels.attention.preparing_triton import threshold_and_boost
+from lightning_det.kernels.attention.preparing_triton import broadcast_strides, threshold_and_boost
 from lightning_det.kernels.attention.unfused import Block, Weighing
 from lightning_det.kernels.launcher import Launcher
 
@@ -23,14 +23,9 @@ def launch(products: Tensor, grads: Tensor | None, block: Block, queries: int, w
     mask, seeds, dropout, causal, scale = weighing
     heads, rows, keys = products.shape
     place = block.batches.start, block.heads.start, len(block.heads), block.rows.start
-    strides = *_strides(mask, 4), *_strides(seeds, 2)
+    strides = *broadcast_strides(mask, 4), *broadcast_strides(seeds, 2)
     numbers = *place, rows, queries, keys, *strides, *threshold_and_boost(dropout), float(scale), causal
     _launcher(heads * rows, 4, (products, grads, mask, seeds), numbers)
-
-
-def _strides(tensor: Tensor | None, axes: int) -> list[int]:
-    """A broadcast axis has none."""
-    return [0 if tensor is None or tensor.size(axis) == 1 else tensor.stride(axis) for axis in range(axes)]
 
 
 _PLACE = ["first_batch", "first_head", "heads", "first_query", "rows", "queries", "keys"]
