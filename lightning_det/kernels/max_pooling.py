@@ -54,11 +54,9 @@ def max_pool3d_backward(
     options = zip(*map(per_axis, (kernel_size, stride or kernel_size, padding, dilation)), strict=True)
     windows = [Window((kernel - 1) * spacing + 1, step, before) for kernel, step, before, spacing in options]
     covering = math.prod(math.ceil(window.extent / window.stride) for window in windows)
-    channels_last = is_channels_last(self, 3)
     is_small = covering <= _MOST_COVERING and self.shape[-3:].numel() <= _LARGEST_VOLUME
-    if covering > 1 and is_small and self.numel() and may_launch(self.device) and _fit(grad_output, self, indices, 3):
-        return _gather(grad_output, self, indices, windows, channels_last)
-    return _route(grad_output, self, indices, 3, covering == 1, channels_last)
+    gathers = covering > 1 and is_small and self.numel() and may_launch(self.device)
+    return _route(grad_output, self, indices, 3, covering == 1, is_channels_last(self, 3), windows if gathers else ())
 
 
 @replaces(*(f"fractional_max_pool{n}d_backward{overload}" for n in (2, 3) for overload in ("", ".grad_input")))
@@ -100,17 +98,24 @@ def max_unpool(self: Tensor, indices: Tensor, output_size: Sequence[int], *windo
 
 
 def _route(
-    grad: Tensor, self: Tensor, indices: Tensor, spatial: int, disjoint: bool, channels_last: bool = False
-) -> Tensor | None:
-    if not _fit(grad, self, indices, spatial):
+    grad: Tensor, self: Tensor, indices: Tensor, spatial: int,
+    disjoint: bool, channels_last: bool = False, windows: Sequence[Window] = (),
+) -> Tensor | None:  # fmt: skip
+    """With ``windows``, each element gathers from those that cover it, and nothing is sorted."""
+    if grad.shape != indices.shape or grad.shape[:-spatial] != self.shape[:-spatial]:
+        return None
+    if (indices.dtype, indices.device) != (torch.int64, grad.device):
         return None
     size = self.shape[-spatial:]
 
     def of_planes(values: Tensor, places: Tensor) -> Tensor:
-        result = values.new_zeros(*values.shape[:-spatial], *size)
+        result = values.new_empty(*values.shape[:-spatial], *size)
+        if windows and launched("max_pooling_triton", self.device, result, values, places, windows):
+            return result
+        result.zero_()
         if not values.numel():
             return result
-        target, places, values = (_as_rows(tensor, spatial) for tensor in (result, places, values))
+        target, places, values = (tensor.flatten(-spatial).flatten(0, -2) for tensor in (result, places, values))
         if disjoint:
             # Each place gets at most one value, so its maximum is that value, and needs no sort.
             target.scatter_reduce_(1, places, values, "amax", include_self=False)
@@ -118,38 +123,16 @@ def _route(
             reduce_into(target, 1, places, values)
         return result
 
+    # A plane's scratch: the contiguous copies that gathering reads, or else the sort.
     terms = math.prod(grad.shape[-spatial:])
-    cost = 0 if disjoint else sorting_cost(terms, math.prod(size))
+    if windows:
+        cost = sum(terms * each.itemsize for each in (grad, indices) if not each.is_contiguous())
+    else:
+        cost = 0 if disjoint else sorting_cost(terms, math.prod(size))
     if channels_last:
         cost += math.prod(size) * grad.itemsize
     layout = memory_format(self.ndim, channels_last)
     return scratch.by_planes(of_planes, [grad, indices], self.shape, spatial, cost, layout)
-
-
-def _gather(grad: Tensor, self: Tensor, indices: Tensor, windows: list[Window], channels_last: bool) -> Tensor:
-    size = self.shape[-3:]
-
-    def of_planes(values: Tensor, places: Tensor) -> Tensor:
-        result = values.new_empty(*values.shape[:-3], *size)
-        if not launched("max_pooling_triton", self.device, result, values.contiguous(), places.contiguous(), windows):
-            reduce_into(_as_rows(result.zero_(), 3), 1, _as_rows(places, 3), _as_rows(values, 3))
-        return result
-
-    # A plane's scratch: a contiguous copy of whatever has another layout.
-    cost = sum(each.shape[-3:].numel() * each.itemsize for each in (grad, indices) if not each.is_contiguous())
-    if channels_last:
-        cost += size.numel() * grad.itemsize
-    return scratch.by_planes(of_planes, [grad, indices], self.shape, 3, cost, memory_format(self.ndim, channels_last))
-
-
-def _as_rows(planes: Tensor, spatial: int) -> Tensor:
-    return planes.flatten(-spatial).flatten(0, -2)
-
-
-def _fit(grad: Tensor, self: Tensor, indices: Tensor, spatial: int) -> bool:
-    if grad.shape != indices.shape or grad.shape[:-spatial] != self.shape[:-spatial]:
-        return False
-    return (indices.dtype, indices.device) == (torch.int64, grad.device)
 
 
 def _divides(outputs: Sequence[int], sizes: Sequence[int]) -> bool:

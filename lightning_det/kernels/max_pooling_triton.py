@@ -19,12 +19,12 @@ _ELEMENTS = tl.constexpr(256)
 
 
 def launch(result: Tensor, grad: Tensor, indices: Tensor, windows: Sequence[Window]) -> None:
-    """All three are contiguous."""
+    """``result`` is contiguous."""
     volume = result.shape[-3:].numel()
     programs = result.numel() // volume * -(-volume // _ELEMENTS.value)
     axes = zip(result.shape[-3:], grad.shape[-3:], windows, strict=True)
     numbers = [number for size, count, window in axes for number in (size, count, *window)]
-    _gather(programs, 4, (result, grad, indices), tuple(numbers))
+    _gather(programs, 4, (result, grad.contiguous(), indices.contiguous()), tuple(numbers))
 
 
 _NUMBERS = [f"{axis}_{name}" for axis in "zyx" for name in ("size", "count", *Window._fields)]
