@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 _triton_failed = False
 
@@ -64,7 +65,9 @@ def _probe(device: torch.device) -> bool:
     try:
         if torch.version.hip:
             raise NotImplementedError("they are written for NVIDIA GPUs")
-        launch("probe_triton", device)
+        # The first call may come while the compiler traces, and its fake tensors have no memory to launch on.
+        with _disable_current_modes():
+            launch("probe_triton", device)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:

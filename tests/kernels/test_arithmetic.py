@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from lightning_det import deterministic_mode
 from lightning_det.kernels import ARITHMETIC_VERSION, launching
@@ -53,6 +55,28 @@ def test_without_triton_it_warns_once_and_takes_other_routes_that_repeat(monkeyp
     monkeypatch.setitem(sys.modules, "lightning_det.kernels.probe_triton", None)
     assert digests() == digests() != usual
     assert sum("round differently" in str(warning.message) for warning in recwarn) == 1
+
+
+def finds_triton_when_compiled_code_asks_first(monkeypatch):
+    monkeypatch.setattr(launching, "_probe", functools.cache(launching._probe.__wrapped__))
+    torch.compiler.reset()
+    tokens = torch.randn(2, 2, 300, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    with deterministic_mode():
+        torch.compile(F.scaled_dot_product_attention, backend="aot_eager")(tokens, tokens, tokens)
+    assert launching._probe.cache_info().misses == 1
+    return launching.has_triton(tokens.device)
+
+
+@pytest.mark.gpu
+def test_triton_is_found_when_the_first_attention_is_compiled(monkeypatch):
+    assert finds_triton_when_compiled_code_asks_first(monkeypatch)
+
+
+@pytest.mark.gpu
+def test_a_probe_among_the_compilers_fake_tensors_would_not_find_it(monkeypatch):
+    monkeypatch.setattr(launching, "_disable_current_modes", nullcontext)
+    with pytest.warns(UserWarning, match="round differently"):
+        assert not finds_triton_when_compiled_code_asks_first(monkeypatch)
 
 
 @pytest.mark.parametrize(
