@@ -53,7 +53,8 @@ def sftp(folder):
             return (user, password) == (USER, PASSWORD)
 
     async def listen():
-        keys, files = [asyncssh.generate_private_key("ssh-ed25519")], partial(asyncssh.SFTPServer, chroot=folder)
+        keys = [asyncssh.generate_private_key("ssh-ed25519")]
+        files = partial(asyncssh.SFTPServer, chroot=bytes(folder))
         return await asyncssh.create_server(Doorkeeper, "127.0.0.1", 0, server_host_keys=keys, sftp_factory=files)
 
     async def hang_up():
